@@ -1,0 +1,23 @@
+"""The command line. Every command is a thin call of a public function."""
+
+import sys
+
+from cyclopts import App, CycloptsError
+
+from stitchrl.console import stderr
+from stitchrl.errors import StitchError
+
+app = App(name="stitchrl", help="Learn a decision policy from logs.", result_action="return_none")
+app.command("stitchrl.cli.inspect:inspect")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, exit_on_error=False)
+    except CycloptsError:  # already printed
+        sys.exit(2)
+    except (StitchError, OSError) as error:
+        stderr.print(f"Error: {error}", style="red")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""Logs: the Dataset, its readers and its audit."""

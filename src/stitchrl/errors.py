@@ -1,0 +1,28 @@
+"""How a user's mistake is reported."""
+
+import difflib
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+
+
+class StitchError(ValueError):
+    """A mistake in the user's files or settings. The message names the cause and the mend."""
+
+
+def choices(wrong: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, then all of them."""
+    names = list(known)
+    nearest = difflib.get_close_matches(wrong, names, n=1)
+    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}Choose from: {', '.join(names)}."
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise StitchError(
+            f'This needs {module}, from the "{extra}" extra. In the checkout, run: pip install ".[{extra}]"'
+        ) from error

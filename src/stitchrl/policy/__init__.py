@@ -1,0 +1,1 @@
+"""Acting and saved policies. Nothing here imports training code."""
