@@ -1,12 +1,17 @@
 """What a task's observations and actions look like. A dataset has one `Task`, and its policies keep it."""
 
+import math
+import unicodedata
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from stitchrl.errors import StitchError
+from stitchrl.errors import StitchError, choices
+
+Labels = tuple[int, ...] | tuple[float, ...] | tuple[str, ...]
 
 
 class Record(BaseModel):
@@ -15,32 +20,109 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+class Column(Record):
+    """A named part of an observation: a table's column, or an entry of a Dict or Tuple."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+    categories: Labels | None = None
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape) * len(self.categories or (0,))
+
+    def encode(self, values: Any) -> NDArray[np.float32]:
+        """[B, *shape] -> [B, width], with categories one-hot."""
+        what = f"Column {self.name!r}"
+        array = _numbers(values, what) if self.categories is None else np.asarray(values)
+        if array.shape == self.shape:  # one value, without a batch axis
+            array = array[None]
+        if math.prod(array.shape[1:]) != math.prod(self.shape):
+            raise StitchError(f"{what} must have shape {_batch(self.shape)}, not {array.shape}.")
+        if self.categories is not None:
+            array = _indices(array, self.categories, what)[..., None] == np.arange(len(self.categories))
+        return array.reshape(len(array), self.width).astype(np.float32, copy=False)
+
+
 class Observations(Record):
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # as encoded: (D,), or an image's
     dtype: Literal["float32", "uint8"] = "float32"  # uint8 is for images
+    columns: tuple[Column, ...] = ()  # the parts in their order; none for a plain vector or image
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each of the D encoded numbers."""
+        names = []
+        for column in self.columns or [Column(name="observations", shape=self.shape)]:
+            for index in range(math.prod(column.shape)):
+                name = f"{column.name}[{index}]" if column.shape else column.name
+                names += [f"{name}={label}" for label in column.categories or ()] or [name]
+        return names
 
     def encode(self, observations: Any) -> NDArray[Any]:
         """A batch in the user's form -> [B, *shape], checked to be finite."""
-        array = np.asarray(observations, dtype=self.dtype)
+        if self.columns and not self._is_encoded(observations):
+            observations = self._join(observations)
+        array = _numbers(observations, "Observations")
         if array.shape[1:] != self.shape:
-            raise StitchError(f"Observations must have shape (batch, *{self.shape}), not {array.shape}.")
+            raise StitchError(f"Observations must have shape {_batch(self.shape)}, not {array.shape}.")
+        if self.dtype == "uint8":
+            if not ((array >= 0) & (array <= 255) & (array == array.round())).all():
+                raise StitchError("Images must hold whole numbers from 0 to 255.")
+            return array.astype(np.uint8)
         if not np.isfinite(array).all():
-            raise StitchError("An observation is NaN or infinite.")
+            row, index = np.argwhere(~np.isfinite(array))[0, :2]
+            raise StitchError(f"Observation {row} of the batch is NaN or infinite in {self.names[index]!r}.")
         return array
+
+    def _is_encoded(self, batch: Any) -> bool:
+        return isinstance(batch, np.ndarray) and batch.shape[1:] == self.shape and batch.dtype.kind in "fiub"
+
+    def _join(self, batch: Any) -> NDArray[np.float32]:
+        names = [column.name for column in self.columns]
+        parts = named_parts(batch, tuples=names[0].partition("/")[0] == "0")
+        if parts is None and len(names) == 1 and np.shape(batch)[1:] != self.shape:
+            parts = {names[0]: batch}
+        if parts is None:
+            table = np.asarray(batch, dtype=object)
+            if table.shape[1:] == self.shape and not any(column.categories for column in self.columns):
+                return _numbers(table, "Observations")
+            if table.shape[1:] != (len(names),):
+                raise StitchError(
+                    f"Observations must have shape {_batch((len(names),))}, not {table.shape}, "
+                    f"or be named columns: {', '.join(names)}."
+                )
+            parts = dict(zip(names, table.T.tolist(), strict=True))
+        blocks = [column.encode(_pick(parts, column.name)) for column in self.columns]
+        return _side_by_side(blocks).reshape(-1, *self.shape)
 
 
 class ContinuousActions(Record):
     kind: Literal["continuous"] = "continuous"
     low: tuple[float, ...]  # the least and the greatest logged value of each column
     high: tuple[float, ...]
+    columns: tuple[str, ...] = ()  # their names, where the log has them
 
     @property
     def size(self) -> int:
         return len(self.low)
 
+    @property
+    def names(self) -> list[str]:
+        return list(self.columns) or [f"actions[{index}]" for index in range(self.size)]
+
     def encode(self, actions: Any) -> NDArray[np.float32]:
         """A batch in the user's form -> [B, size]."""
-        return np.asarray(actions, dtype=np.float32).reshape(-1, self.size)
+        if self.columns and (parts := named_parts(actions)) is not None:
+            actions = _side_by_side([Column(name=name).encode(_pick(parts, name)) for name in self.columns])
+        array = _numbers(actions, "Actions")
+        if array.ndim < 2 and self.size in (1, array.size):
+            array = array.reshape(-1, self.size)
+        if math.prod(array.shape[1:]) != self.size:
+            raise StitchError(f"Actions must have shape {_batch((self.size,))}, not {array.shape}.")
+        if not np.isfinite(array).all():
+            raise StitchError("An action is NaN or infinite.")
+        return array.reshape(-1, self.size)
 
     def decode(self, actions: NDArray[Any]) -> NDArray[Any]:
         return actions
@@ -48,7 +130,7 @@ class ContinuousActions(Record):
 
 class DiscreteActions(Record):
     kind: Literal["discrete"] = "discrete"
-    labels: tuple[int, ...] | tuple[float, ...] | tuple[str, ...]  # the logged actions, sorted
+    labels: Labels  # the logged actions, sorted
 
     @property
     def size(self) -> int:
@@ -56,7 +138,10 @@ class DiscreteActions(Record):
 
     def encode(self, actions: Any) -> NDArray[np.int64]:
         """Labels [B] -> indices [B]."""
-        return np.array([self.labels.index(action) for action in np.ravel(actions).tolist()], dtype=np.int64)
+        array = np.asarray(actions)
+        if math.prod(array.shape[1:]) != 1:
+            raise StitchError(f"Discrete actions must have shape (batch,), not {array.shape}.")
+        return _indices(array.ravel(), self.labels, "The action")
 
     def decode(self, indices: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(self.labels)[indices]
@@ -77,3 +162,67 @@ class Task(Record):
     observations: Observations
     actions: Annotated[Actions, Field(discriminator="kind")]
     environment: Environment | None = None
+
+
+def fold(name: str) -> str:
+    """The form in which column names are compared: without case, padding or a choice of word separator."""
+    words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").replace("-", " ")
+    return "_".join(words.split())
+
+
+def named_parts(batch: Any, tuples: bool = False) -> dict[str, Any] | None:
+    """A mapping, data frame or list of records as {name: values}, or None. Nested names are joined by "/"."""
+    if isinstance(batch, list) and batch and isinstance(batch[0], Mapping):
+        records = [named_parts(record, tuples=False) or {} for record in batch]
+        return {name: [record.get(name) for record in records] for name in records[0]}
+    if tuples and isinstance(batch, tuple):
+        batch = dict(enumerate(batch))
+    if hasattr(batch, "columns"):  # pandas or Polars
+        return {str(name): batch[name].to_list() for name in batch.columns}
+    if not isinstance(batch, Mapping):
+        return None
+    parts = {}
+    for name, values in batch.items():
+        inner = named_parts(values, tuples=isinstance(values, tuple) and hasattr(values[0], "shape"))
+        parts |= {str(name): values} if inner is None else {f"{name}/{key}": inner[key] for key in inner}
+    return parts
+
+
+def _pick(parts: dict[str, Any], name: str) -> Any:
+    for key in [name] if name in parts else parts:
+        if key == name or fold(key) == fold(name):
+            return parts[key]
+    raise StitchError(f"The column {name!r} is missing. These were given: {', '.join(parts)}.")
+
+
+def _side_by_side(blocks: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+    if len(sizes := {len(block) for block in blocks}) > 1:
+        raise StitchError(f"The columns must have one length, but have {sorted(sizes)} values.")
+    return np.concatenate(blocks, axis=1)
+
+
+def _numbers(values: Any, what: str) -> NDArray[np.float32]:
+    try:
+        with np.errstate(over="ignore"):  # the callers report infinities
+            return np.asarray(values, dtype=np.float32)
+    except (TypeError, ValueError) as error:
+        raise StitchError(f"{what} must be an array of numbers: {error}") from error
+
+
+def _indices(values: NDArray[Any], labels: Labels, what: str) -> NDArray[np.int64]:
+    known = np.asarray(labels)
+    if known.dtype.kind == "U":
+        values = values.astype(str)
+    elif values.dtype.kind not in "iub" or known.dtype.kind == "f":
+        values, known = _numbers(values, what), known.astype(np.float32)
+    indices = np.searchsorted(known, values).clip(max=len(known) - 1)
+    if (unknown := known[indices] != values).any():
+        value = str(values[unknown][0])
+        raise StitchError(
+            f"{what} has the value {value!r}, which the log has not. {choices(value, map(str, labels))}"
+        )
+    return indices
+
+
+def _batch(shape: tuple[int, ...]) -> str:
+    return f"({', '.join(['batch', *map(str, shape)])})"

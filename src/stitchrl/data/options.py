@@ -1,0 +1,46 @@
+"""The choices that a user can make about how a log is read. `load` documents them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from stitchrl.errors import StitchError, choices
+from stitchrl.spaces import Environment
+
+BadRows = Literal["refuse", "drop", "split"]
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    env: str | Environment | None = None
+    episode: Names | None = None
+    time: str | None = None
+    observations: Names | None = None
+    next_observations: Names | None = None
+    actions: Names | None = None
+    reward: str | Callable[[Any], Any] | None = None
+    terminal: str | None = None
+    timeout: str | None = None
+    done: str | None = None
+    categorical: Names | None = None
+    discrete: bool | None = None
+    time_limit: int | None = None
+    final_rows: bool | None = None
+    bad_rows: BadRows = "refuse"
+    allow_extremes: bool = False
+    decimal: str | None = None
+    time_format: str | None = None
+    encoding: str = "utf-8"
+
+    def __post_init__(self) -> None:
+        if self.bad_rows not in get_args(BadRows):
+            raise StitchError(
+                f"bad_rows cannot be {self.bad_rows!r}. {choices(str(self.bad_rows), get_args(BadRows))}"
+            )
+        if self.time_limit is not None and self.time_limit < 1:
+            raise StitchError(f"--time-limit must be at least 1, not {self.time_limit}.")
+        if self.decimal not in (None, ".", ","):
+            raise StitchError(f"--decimal must be '.' or ',', not {self.decimal!r}.")
+        if not isinstance(self.env, str | Environment | None):
+            raise StitchError(f"env must be a Gymnasium id, such as 'Hopper-v4', not {self.env!r}.")

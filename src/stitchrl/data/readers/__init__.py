@@ -1,0 +1,1 @@
+"""One reader for each format. A reader returns `Rows`; `build` does the rest."""

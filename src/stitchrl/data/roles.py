@@ -1,0 +1,99 @@
+"""Which of a log's columns or arrays plays which role."""
+
+import re
+from collections.abc import Sequence
+
+from stitchrl.data.options import Names, Options
+from stitchrl.errors import StitchError, choices
+from stitchrl.spaces import fold
+
+# The usual names of each role, the likeliest first. Each may also end in "s".
+USUAL = {
+    "episode": "episode episode_id eps_id ep_id episode_index episode_number trajectory trajectory_id traj_id",
+    "time": "time t step timestep time_step step_id step_index timestamp datetime date",
+    "next_observations": "next_observation next_obs new_obs next_state obs_next observation_next",
+    "observations": "observation obs state",
+    "actions": "action act",
+    "reward": "reward rew",
+    "terminal": "terminal terminated termination is_terminal",
+    "timeout": "timeout time_out truncated truncation",
+    "done": "done is_done episode_terminal",
+    "action_masks": "action_mask infos/action_mask",
+    "action_probs": "action_prob propensity",
+    "action_log_probs": "action_logp action_log_prob infos/action_log_prob",
+}
+SEVERAL = ("episode", "observations", "next_observations", "actions")
+INDEX = re.compile(r"/.*|[_.\[]?\d+\]?$")  # the end of "obs_3" or "observations/goal"
+
+Roles = dict[str, list[str]]
+
+
+def assign(columns: Sequence[str], options: Options, source: str) -> Roles:
+    """The columns of each role: those that the user names, then those with a usual name."""
+    roles = {
+        role: find(wanted, columns, role, source)
+        for role in USUAL
+        if (wanted := getattr(options, role, None)) is not None and not callable(wanted)
+    }
+    # An observation may also be the time or the reward, so choosing it does not take it out of those roles.
+    taken = {name for role, names in roles.items() if role != "observations" for name in names}
+    for role in USUAL:
+        if role not in roles and getattr(options, role, None) is None:
+            chosen = [] if role in ("time", "reward") else roles.get("observations", [])
+            roles[role] = _usual(role, [name for name in columns if name not in taken and name not in chosen])
+            taken.update(roles[role])
+    for role, names in roles.items():
+        if len(names) > 1 and role not in SEVERAL:
+            raise StitchError(
+                f"{source}: {' and '.join(names)} could each be the {role}. Choose with --{role}."
+            )
+    return {role: names for role, names in roles.items() if names}
+
+
+def find(wanted: Names, columns: Sequence[str], role: str, source: str) -> list[str]:
+    """The columns that an option names, as a list or with commas. "name*" stands for all that begin so."""
+    if isinstance(wanted, str):
+        wanted = (
+            [wanted] if fold(wanted) in map(fold, columns) else [n for n in wanted.split(",") if n.strip()]
+        )
+    found = []
+    for name in map(str, wanted):
+        matches = [name] if name in columns else [column for column in columns if _matches(column, name)]
+        if not matches:
+            option = role.replace("_", "-")
+            raise StitchError(f"{source} has no column {name!r} (--{option}). {choices(name, columns)}")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def need(roles: Roles, role: str, columns: Sequence[str], source: str) -> list[str]:
+    if role not in roles:
+        raise StitchError(
+            f"{source} has no column of {role.removesuffix('s')}s by a usual name. "
+            f"Name it with --{role}. The columns found are: {', '.join(columns) or 'none'}."
+        )
+    return roles[role]
+
+
+def describe(roles: Roles, columns: Sequence[str]) -> dict[str, str]:
+    """How each column is read."""
+    return {
+        name: ", ".join(role.replace("_", " ") for role in roles if name in roles[role]) or "not used"
+        for name in columns
+    }
+
+
+def _matches(column: str, name: str) -> bool:
+    if name.endswith("*"):
+        return fold(column).startswith(fold(name[:-1] + "*")[:-1])
+    return fold(column) == fold(name) or column.startswith(f"{name}/")
+
+
+def _usual(role: str, columns: Sequence[str]) -> list[str]:
+    stems = {name: fold(name) for name in columns}
+    if role in SEVERAL[1:]:  # a vector may be spread over numbered columns, or be a group of arrays
+        stems = {name: INDEX.sub("", stem) for name, stem in stems.items()}
+    for usual in USUAL[role].split():
+        if names := [name for name, stem in stems.items() if stem in (usual, f"{usual}s")]:
+            return names
+    return []
