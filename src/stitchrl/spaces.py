@@ -181,7 +181,7 @@ def named_parts(batch: Any, tuples: bool = False) -> dict[str, Any] | None:
         return {str(name): batch[name].to_list() for name in batch.columns}
     if not isinstance(batch, Mapping):
         return None
-    parts = {}
+    parts: dict[str, Any] = {}
     for name, values in batch.items():
         inner = named_parts(values, tuples=isinstance(values, tuple) and hasattr(values[0], "shape"))
         parts |= {str(name): values} if inner is None else {f"{name}/{key}": inner[key] for key in inner}

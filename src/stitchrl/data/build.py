@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data import boundaries, encoding
+from stitchrl.data import boundaries, encoding, extremes, jumps
 from stitchrl.data.boundaries import Boundaries, Flags, lengths_of
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import Options
@@ -21,14 +21,13 @@ PER_STEP = ("actions", "rewards", *FLAGS, "action_masks", "action_probs")
 
 
 def build(rows: Rows, options: Options) -> Dataset:
-    environment = catalog.describe(options.env) if isinstance(options.env, str) else options.env
-    traits = catalog.traits(environment) if environment else catalog.Traits()
-    if environment and rows.environment and environment.id == rows.environment.id == options.env:
-        environment = rows.environment  # the log knows the settings too
+    environment = catalog.choose(options.env, rows.environment)
+    # An environment that only the file names is never made.
+    traits = catalog.traits(environment) if environment and options.env else catalog.Traits()
 
     _make_arrays(rows)
     rows.categories = encoding.declared_categories(traits.observation_space) | rows.categories
-    space = rows.space or encoding.encode_observations(rows)
+    space = rows.space or encoding.encode_observations(rows, options)
     _check_lengths(rows)
     _make_flags(rows)
     finals, has_final = _take_extra_observations(rows)
@@ -61,7 +60,7 @@ def build(rows: Rows, options: Options) -> Dataset:
         first = getattr(traits.action_space, "start", rows.first_action)
         masks = encoding.encode_masks(masks[steps], action_space, actions, first, places)
     return Dataset(
-        task=Task(observations=space, actions=action_space, environment=environment or rows.environment),
+        task=Task(observations=space, actions=action_space, environment=environment),
         observations=rows.observations[steps],
         actions=actions,
         rewards=rows.rewards[steps],
@@ -74,7 +73,7 @@ def build(rows: Rows, options: Options) -> Dataset:
         action_probs=None if rows.action_probs is None else rows.action_probs[steps],
         earlier_rewards=carried[steps][offsets[:-1]] if carried.any() else None,
         origin=Origin(
-            places, rows.format, rows.columns, rows.other_rows, tuple(rows.findings), options.allow_extremes
+            places, rows.format, rows.columns, rows.other_rows, tuple(rows.findings), options.allowed
         ),
     )
 
@@ -101,7 +100,7 @@ def _make_arrays(rows: Rows) -> None:
 
 
 def _check_lengths(rows: Rows) -> None:
-    fields = [field for field in (*PER_STEP, "next_observations") if getattr(rows, field) is not None]
+    fields = [field for field in (*PER_STEP, "last", "next_observations") if getattr(rows, field) is not None]
     if rows.next_observations is not None:
         fields.append("observations")
     if len({len(getattr(rows, field)) for field in fields}) > 1:
@@ -123,7 +122,7 @@ def _make_flags(rows: Rows) -> None:
 
 
 def _take_extra_observations(rows: Rows) -> tuple[NDArray[Any], Flags]:
-    """Where each episode has T + 1 observations, move the last ones out. Returns them, and the rows that they follow."""
+    """Move out the last of each episode's T + 1 observations. Returns them, and the rows that they follow."""
     steps, observations = len(rows.rewards), rows.observations
     last = np.zeros(steps, dtype=bool)
     if len(observations) == steps:
@@ -134,8 +133,9 @@ def _take_extra_observations(rows: Rows) -> tuple[NDArray[Any], Flags]:
     ends = np.flatnonzero(last)
     if len(observations) != steps + len(ends):
         raise StitchError(
-            f"{rows.places.name} has {len(observations):,} observations for {steps:,} actions and rewards. The lengths "
-            f"must be equal, or each of the {count(len(ends), 'episode')} must have one more observation."
+            f"{rows.places.name} has {len(observations):,} observations for {steps:,} actions and rewards. "
+            f"The lengths must be equal, or each of the {count(len(ends), 'episode')} must have one more "
+            "observation."
         )
     extra = ends + np.arange(1, len(ends) + 1)
     rows.observations, rows.last = np.delete(observations, extra, axis=0), last
@@ -145,10 +145,10 @@ def _take_extra_observations(rows: Rows) -> tuple[NDArray[Any], Flags]:
 def _bad_rows(rows: Rows, space: Observations, finals: NDArray[Any], options: Options) -> Flags:
     """The rows with an empty or non-finite value, which are refused unless the user has said what to do."""
     faults = list(_faults(rows, space, finals))
-    if options.bad_rows != "refuse" and not options.allow_extremes:
-        from stitchrl.data.extremes import absurd_rows
-
-        faults += absurd_rows(rows, space)
+    if options.bad_rows != "refuse" and "extreme_value" not in options.allowed:
+        for role in ("observations", "actions", "rewards"):
+            found = extremes.find(getattr(rows, role), _column_names(rows, space, role), role)
+            faults += [(extreme.name, extreme.rows) for extreme in found if extreme.absurd]
     bad = np.zeros(len(rows.rewards), dtype=bool)
     for _, where in faults:
         bad[where] = True
@@ -158,10 +158,14 @@ def _bad_rows(rows: Rows, space: Observations, finals: NDArray[Any], options: Op
     if options.bad_rows == "refuse":
         others = f" ({count(bad.sum(), 'row')} have such a value)" if bad.sum() > 1 else ""
         raise StitchError(
-            f"{rows.places(where[0])}: {name!r} is empty, NaN or infinite{others}. Mend it, or pass --bad-rows drop "
-            "to drop its episode or --bad-rows split to drop the row and split the episode there."
+            f"{rows.places(where[0])}: {name!r} is empty, NaN or infinite{others}. Mend it, or pass "
+            "--bad-rows drop to drop its episode or --bad-rows split to drop the row and split the episode "
+            "there."
         )
-    message = f"An empty, non-finite or absurd value is in {count(bad.sum(), 'row')}, first in {name!r} at {rows.places(where[0])}."
+    message = (
+        f"An empty, non-finite or absurd value is in {count(bad.sum(), 'row')}, first in {name!r} at "
+        f"{rows.places(where[0])}."
+    )
     rows.findings.append(Finding("non_finite", message))
     return bad
 
@@ -178,21 +182,26 @@ def _faults(rows: Rows, space: Observations, finals: NDArray[Any]) -> Iterator[t
         ):
             continue
         broken = ~np.isfinite(values).reshape(len(values), -1)
+        names = _column_names(rows, space, field)
         for index in np.flatnonzero(broken.any(axis=0)):
-            name, where = rows.names.get(field, field), np.flatnonzero(broken[:, index])
-            if field == "actions" and broken.shape[1] > 1:
-                name = rows.action_names[index] if rows.action_names else f"{name}[{index}]"
-            elif field not in ("actions", "rewards"):
-                name = ("" if field == "observations" else "next ") + space.names[index]
+            where = np.flatnonzero(broken[:, index])
             yield (
-                name,
+                names[index],
                 np.flatnonzero(rows.last)[where] if field == "finals" and rows.last is not None else where,
             )
 
 
+def _column_names(rows: Rows, space: Observations, field: str) -> list[str]:
+    if field not in ("actions", "rewards"):
+        return space.names if field == "observations" else [f"next {name}" for name in space.names]
+    name, width = rows.names.get(field, field), getattr(rows, field)[0].size
+    return [name] if width == 1 else list(rows.action_names) or [f"{name}[{index}]" for index in range(width)]
+
+
 def _note_unfinished(rows: Rows, cuts: Boundaries) -> None:
     flags = [flags for field in FLAGS if (flags := getattr(rows, field)) is not None and flags.any()]
-    if flags and cuts.sequential and rows.last is None and not any(flag[-1] for flag in flags):
+    by_flags = rows.last is None and rows.next_observations is None
+    if flags and by_flags and not any(flag[-1] for flag in flags):
         lengths = lengths_of(cuts.last)
         with np.errstate(invalid="ignore"):
             mean = np.nansum(rows.rewards[: -lengths[-1]], dtype=np.float64) / (len(lengths) - 1)
@@ -206,7 +215,7 @@ def _note_unfinished(rows: Rows, cuts: Boundaries) -> None:
 def _has_final_rows(rows: Rows, cuts: Boundaries, options: Options) -> bool:
     if options.final_rows is not None:
         return options.final_rows
-    return rows.last is None and boundaries.has_final_rows(rows.observations, cuts.last)
+    return rows.last is None and jumps.resets_lie_at(1, jumps.step_sizes(rows.observations), cuts.last)
 
 
 def _take_final_rows(
@@ -237,7 +246,7 @@ def _take_final_rows(
 def _drop_bad_rows(rows: Rows, cuts: Boundaries, keep: Flags, bad: Flags, options: Options) -> None:
     bad = bad & keep
     if options.bad_rows == "drop":
-        episode = np.cumsum(cuts.last) - cuts.last
+        episode = np.append(0, np.cumsum(cuts.last[:-1]))
         bad = np.isin(episode, episode[bad]) & keep
     cuts.last[:-1] |= bad[1:]
     keep &= ~bad
@@ -258,6 +267,7 @@ def _is_discrete(rows: Rows, actions: NDArray[Any], options: Options, traits: ca
         return encoding.guess_discrete(actions, rows.findings) if rows.discrete is None else rows.discrete
     if not fits:
         raise StitchError(
-            f"The actions of {rows.places.name}, such as {actions[0]}, do not all fit the environment's, {space}. Check --env."
+            f"The actions of {rows.places.name}, such as {actions[0]}, do not all fit the environment's, "
+            f"{space}. Check --env."
         )
     return kind == "Discrete"

@@ -1,9 +1,12 @@
 """The one in-memory form of a log."""
 
 import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,10 +16,18 @@ from stitchrl.data.encoding import as_array
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Origin, Places
 from stitchrl.data.rows import Rows
+from stitchrl.errors import StitchError
 from stitchrl.spaces import DiscreteActions, Environment, Task
 
 PER_STEP = ("observations", "actions", "rewards", "action_masks", "action_probs")
 PER_EPISODE = ("terminated", "final_observations", "has_final", "earlier_rewards")
+
+
+class Episode(NamedTuple):
+    observations: NDArray[Any]  # [T, *shape], encoded
+    actions: NDArray[Any]  # [T, A], or [T] labels
+    rewards: NDArray[np.float32]  # [T]
+    terminated: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +47,7 @@ class Dataset:
     recipe: dict[str, JsonValue] = field(default_factory=dict)  # how `collect` made the log
     action_probs: NDArray[np.float32] | None = None  # [N]: the logging policy's probability or density
     earlier_rewards: NDArray[np.float32] | None = None  # [E]: earned before the first state that the log kept
-    origin: Origin | None = None
+    origin: Origin | None = None  # what its reader noticed
 
     @staticmethod
     def from_arrays(
@@ -103,3 +114,66 @@ class Dataset:
                 digest.update(f"{name}{array.dtype}{array.shape}".encode())
                 digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
+
+    @cached_property
+    def source(self) -> Origin:
+        """The origin, or a plain one if the dataset was put together by hand."""
+        if self.origin and len(self.origin.places.numbers) == self.steps:
+            return self.origin
+        return Origin(Places.count("the arrays", self.steps))
+
+    def __repr__(self) -> str:
+        return (
+            f"Dataset({self.episodes:,} episodes, {self.steps:,} steps, observations "
+            f"{self.task.observations.shape}, {self.task.actions.size} {self.task.actions.kind} actions, "
+            f"mean return {self.returns.mean():.4g})"
+        )
+
+    def episode(self, index: int) -> Episode:
+        index = range(self.episodes)[index]
+        rows = slice(*self.offsets[index : index + 2])
+        actions = self.task.actions.decode(self.actions[rows])
+        return Episode(self.observations[rows], actions, self.rewards[rows], bool(self.terminated[index]))
+
+    def filter(self, keep: ArrayLike | Callable[[Episode], object]) -> "Dataset":
+        """The episodes chosen by a mask such as `data.returns > 0`, by their indices, or by a function."""
+        from stitchrl.data import combine
+
+        chosen = np.asarray(
+            [bool(keep(self.episode(i))) for i in range(self.episodes)] if callable(keep) else keep
+        )
+        try:
+            episodes = np.arange(self.episodes)[chosen].ravel() if chosen.size else chosen
+        except IndexError as error:
+            raise StitchError(
+                f"A filter is a mask or indices over the {self.episodes:,} episodes: {error}"
+            ) from error
+        if not len(episodes):
+            raise StitchError("The filter keeps no episodes.")
+        return combine.join([combine.select(self, episodes)])  # joining fits the action space to what is left
+
+    def split(self, fraction: float = 0.9, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """A random `fraction` of the episodes, and the rest. Both keep the whole dataset's task."""
+        from stitchrl.data import combine
+
+        if not 0 < fraction < 1 or self.episodes < 2:
+            raise StitchError(
+                f"Splitting needs a fraction between 0 and 1 and at least 2 episodes, not {fraction} and "
+                f"{self.episodes}."
+            )
+        order = np.random.default_rng(seed).permutation(self.episodes)
+        size = min(max(round(fraction * self.episodes), 1), self.episodes - 1)
+        return combine.select(self, np.sort(order[:size])), combine.select(self, np.sort(order[size:]))
+
+    @staticmethod
+    def join(datasets: Sequence["Dataset"]) -> "Dataset":
+        """The episodes of several logs of one task."""
+        from stitchrl.data import combine
+
+        return combine.join(datasets)
+
+    def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a folder that `stitchrl.load` and Minari open. A kill leaves the old dataset or the new."""
+        from stitchrl.data import saved
+
+        saved.save(self, Path(path).expanduser(), overwrite)

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data import memory
+from stitchrl.data import memory, roles
+from stitchrl.data.extremes import column_ranges
+from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding, Places
 from stitchrl.data.rows import Rows
 from stitchrl.errors import StitchError
@@ -28,7 +30,7 @@ def as_array(values: Any, what: str) -> NDArray[Any]:
     """An array of numbers or of text, with a row axis."""
     try:
         array = np.asarray(values)
-        if array.dtype.kind == "O":
+        if array.dtype.kind == "O" and array.ndim:
             array = np.asarray([np.nan if value is None else value for value in array.tolist()])
     except (TypeError, ValueError) as error:
         raise StitchError(f"The {what} do not form an array: their rows must all have one shape.") from error
@@ -57,7 +59,7 @@ def declared_categories(space: Any, name: str = "") -> dict[str, Labels]:
     return {}
 
 
-def encode_observations(rows: Rows) -> Observations:
+def encode_observations(rows: Rows, options: Options) -> Observations:
     """Replace the rows' observations and next observations by [N, D] floats or uint8 images."""
     sides = [_parts(side) for side in (rows.observations, rows.next_observations) if side is not None]
     shapes = [{name: array.shape[1:] for name, array in parts.items()} for parts in sides]
@@ -65,10 +67,13 @@ def encode_observations(rows: Rows) -> Observations:
         raise StitchError(
             f"The next observations, {shapes[1]}, are not shaped as the observations, {shapes[0]}."
         )
+    named = roles.find(
+        rows.categorical or options.categorical or (), list(sides[0]), "categorical", rows.places.name
+    )
     columns = []
     for name, array in sides[0].items():
         categories = rows.categories.get(name)
-        if categories == () or (categories is None and array.dtype.kind == "U"):
+        if categories is None and (name in named or array.dtype.kind == "U"):
             categories = tuple(np.unique(np.concatenate([parts[name] for parts in sides])).tolist())
             check_categories(name, len(categories))
         columns.append(Column(name=name, shape=array.shape[1:], categories=categories))
@@ -77,13 +82,14 @@ def encode_observations(rows: Rows) -> Observations:
     is_image = (
         len(columns) == 1 and first.dtype == np.uint8 and first.ndim > 2 and sorted(first.shape[1:])[-2] >= 16
     )
+    encoded: list[NDArray[Any]]
     if is_image:
         space = Observations(shape=first.shape[1:], dtype="uint8", columns=tuple(columns))
         encoded = [np.ascontiguousarray(parts[columns[0].name], dtype=np.uint8) for parts in sides]
     else:
         space = Observations(shape=(sum(column.width for column in columns),), columns=tuple(columns))
         if any(column.categories for column in columns):
-            memory.reserve(4 * len(first) * space.shape[0] * len(sides), rows.places.name)
+            memory.Budget(rows.places.name).take(8 * len(first) * space.shape[0] * len(sides))
         encoded = [_flatten(parts, columns) for parts in sides]
     rows.observations, rows.next_observations = encoded[0], encoded[1] if len(sides) > 1 else None
     is_plain = columns == [Column(name=UNNAMED, shape=space.shape)]
@@ -105,13 +111,13 @@ def guess_discrete(actions: NDArray[Any], findings: list[Finding]) -> bool:
     if actions[0].size > 1 or (actions != actions.round()).any():
         return False
     values = np.unique(actions)
-    # A range on both sides of zero is an amount, such as a rounded acceleration, unless it is just down, stay, up.
+    # Signed numbers are an amount, such as a rounded acceleration, unless they are just down, stay and up.
     few = len(values) <= (3 if values[0] < 0 else min(MOST_GUESSED_ACTIONS, max(8, len(actions) // 4)))
     discrete = few and actions.dtype.kind != "f"
     kind, other = ("discrete", "--continuous") if discrete else ("continuous", "--discrete")
     message = (
-        f"The actions are {len(values):,} whole numbers from {values[0]:g} to {values[-1]:g}, and are read as {kind}. "
-        f"Pass {other} (discrete={not discrete}) if they are not."
+        f"The actions are {len(values):,} whole numbers from {values[0]:g} to {values[-1]:g}, and are read "
+        f"as {kind}. Pass {other} (discrete={not discrete}) if they are not."
     )
     findings.append(Finding("action_kind", message, "note"))
     return discrete
@@ -123,7 +129,7 @@ def encode_actions(
     """Logged actions -> their space, and [N] indices or [N, A] floats."""
     if not discrete:
         floats = as_floats(actions, "continuous actions").reshape(len(actions), -1)
-        low, high = extremes(floats)
+        low, high = column_ranges(floats)
         return ContinuousActions(low=tuple(low.tolist()), high=tuple(high.tolist()), columns=names), floats
     if actions[0].size != 1:
         raise StitchError(
@@ -148,7 +154,8 @@ def encode_masks(
         raise StitchError("Action masks need discrete actions, but these are continuous. Pass --discrete.")
     if masks.ndim != 2 or not ((masks == 0) | (masks == 1)).all():
         raise StitchError(
-            f"Action masks must be true or false, with shape (steps, actions), not {masks.dtype} {masks.shape}."
+            f"Action masks must be true or false, with shape (steps, actions), not {masks.dtype} "
+            f"{masks.shape}."
         )
     if masks.shape[1] != space.size:
         labels = np.asarray(space.labels)
@@ -165,18 +172,6 @@ def encode_masks(
             "A mask is true for the actions that are allowed in its own row's state."
         )
     return np.ascontiguousarray(masks, dtype=bool)
-
-
-def extremes(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """[N, D] -> each column's least and greatest value."""
-    # NumPy reduces long rows many times faster than short ones, so 256 rows are taken as one.
-    whole, width = len(values) // 256 * 256, values.shape[1]
-    if whole:
-        wide = values[:whole].reshape(-1, 256 * width)
-        values = np.vstack(
-            [wide.min(axis=0).reshape(-1, width), wide.max(axis=0).reshape(-1, width), values[whole:]]
-        )
-    return values.min(axis=0), values.max(axis=0)
 
 
 def _parts(observations: Any) -> dict[str, NDArray[Any]]:

@@ -1,24 +1,196 @@
 """Opening a log, whatever its format."""
 
+import glob
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import h5py
 
+from stitchrl.data import saved
 from stitchrl.data.build import build
+from stitchrl.data.damage import reading
 from stitchrl.data.dataset import Dataset
-from stitchrl.data.options import Options
-from stitchrl.data.readers import arrays
+from stitchrl.data.options import BadRows, Names, Options
+from stitchrl.data.readers import arrays, d3rlpy, hdf5, minari, pickles
+from stitchrl.data.rows import Rows
+from stitchrl.envs import catalog
+from stitchrl.errors import StitchError
+from stitchrl.spaces import Environment
+
+# Only for telling the logs in a folder from its other files. A log's format is told by its content.
+SUFFIXES = re.compile(
+    r"\.(csv|tsv|jsonl?|ndjson|parquet|pq|arrow|feather|npz|h5|hdf5|pkl|pickle)(\.gz)?$", re.I
+)
 
 
-def load(source: Any, **choices: Any) -> Dataset:
+def load(
+    source: Any,
+    *,
+    env: str | Environment | None = None,
+    episode: Names | None = None,
+    time: str | None = None,
+    observations: Names | None = None,
+    next_observations: Names | None = None,
+    actions: Names | None = None,
+    reward: str | Callable[[Any], Any] | None = None,
+    terminal: str | None = None,
+    timeout: str | None = None,
+    done: str | None = None,
+    categorical: Names | None = None,
+    discrete: bool | None = None,
+    time_limit: int | None = None,
+    final_rows: bool | None = None,
+    bad_rows: BadRows = "refuse",
+    allow: Names = (),
+    decimal: str | None = None,
+    time_format: str | None = None,
+    encoding: str = "utf-8",
+) -> Dataset:
+    """Read a log. Columns with the usual names need no option, and "" says that there is no such column.
+
+    Args:
+        source: A file, folder or glob; a Minari id; a name such as "d4rl:hopper-medium-v2"; a pandas or
+            Polars frame; a dict of arrays; a list of such dicts, one for each episode; or a list of logs.
+        env: The Gymnasium environment that the log came from.
+        episode: The column, or columns, that tell episodes apart.
+        time: The column that orders an episode's rows: numbers or timestamps.
+        observations: The columns that the policy sees. By default, all that have no other role.
+        next_observations: Their values after the action, in the same order.
+        actions: The columns that the policy chooses.
+        reward: A column, a SQL expression such as "-abs(gap - 30)", or a function of the whole table.
+        terminal: The flag for the task's own endings.
+        timeout: The flag for episodes that were only cut off.
+        done: One flag for both.
+        categorical: Observations that are codes rather than amounts.
+        discrete: Whether the actions are choices or amounts, in place of the guess.
+        time_limit: The length at which a lone flag means a time limit.
+        final_rows: Whether the row after each flag is the finished episode's final observation.
+        bad_rows: What an empty, NaN or absurd value does: "refuse" the log, "drop" or "split" its episode.
+        allow: Kinds of finding that shall not stop training, such as "extreme_value".
+        decimal: The decimal mark, "." or ",". The other one may then group thousands.
+        time_format: The format of timestamps, such as "%d/%m/%Y %H:%M".
+        encoding: The encoding of text files.
+    """
+    given = locals()
+    return _load(source, Options(**{option.name: given[option.name] for option in fields(Options)}))
+
+
+def _load(source: Any, options: Options) -> Dataset:
     if isinstance(source, Dataset):
-        return source
-    options, path = Options(**choices), Path(source)
-    if not h5py.is_hdf5(path):
-        return build(arrays.read_npz(path, options), options)
-    with h5py.File(path) as file:
-        rows = arrays.read_named(
-            list(file), lambda n: file[n][()], lambda n: file[n].nbytes, str(path), "HDF5", options
+        return _adjust(source, options)
+    if isinstance(source, Mapping):
+        return build(arrays.read_mapping(source, "the arrays", options), options)
+    if type(source).__module__.partition(".")[0] in ("pandas", "polars") and hasattr(type(source), "columns"):
+        from stitchrl.data.tables import reader
+
+        return build(reader.read_frame(source, options), options)
+
+    sources = list(source) if isinstance(source, list | tuple) else [source]
+    if not sources:
+        raise StitchError("No log was given.")
+    if all(isinstance(episode, Mapping) for episode in sources):
+        return build(arrays.read_episodes(sources, "the episodes", options), options)
+    if not all(isinstance(name, str | PathLike) for name in sources):
+        if sources[0] is source:
+            raise StitchError(
+                f"A log is a path, a data frame or a dict of arrays, not a {type(source).__name__}."
+            )
+        return Dataset.join([_load(part, options) for part in sources])
+
+    parts, tables = [], []
+    for path, environment in (found for name in sources for found in _resolve(str(name))):
+        with reading(path):
+            rows = _read(path, options)
+            if rows is None:
+                tables.append(path)
+            elif isinstance(rows, Dataset):
+                parts.append(_adjust(rows, options))
+            else:
+                rows.environment = environment or rows.environment
+                parts.append(build(rows, options))
+    if tables:  # read as one, because an episode may run on from one file into the next
+        from stitchrl.data.tables import reader
+
+        parts.append(build(reader.read_files(tables, options), options))
+    return parts[0] if len(parts) == 1 else Dataset.join(parts)
+
+
+def _resolve(name: str) -> list[tuple[Path, Environment | None]]:
+    """The files, or Minari folders, that a name stands for."""
+    if name.startswith("d4rl:"):
+        from stitchrl.data import d4rl
+
+        return [d4rl.fetch(name.removeprefix("d4rl:"))]
+    path, by_id = Path(name).expanduser(), minari.folder_of_id(name)
+    if name and path.exists():
+        matches = [path]
+    elif by_id and by_id.exists():
+        matches = [by_id]
+    elif not (matches := [Path(match) for match in glob.glob(str(path), recursive=True) if name]):  # noqa: PTH207
+        hint = (
+            f" If it is a Minari id, first run: minari download {name.removeprefix('minari:')}"
+            if by_id
+            else ""
         )
-    return build(rows, options)
+        raise StitchError(f"There is no file or folder {name!r}.{hint}")
+    paths = dict.fromkeys(log for match in sorted(matches, key=_natural) for log in _logs_in(match))
+    if not paths:
+        raise StitchError(
+            f"The folder {name} holds no logs: no CSV, TSV, JSON Lines, Parquet, HDF5 or .npz files."
+        )
+    return [(path, None) for path in paths]
+
+
+def _logs_in(path: Path) -> Iterator[Path]:
+    if folder := minari.data_folder(path):
+        yield folder
+    elif not path.is_dir():
+        yield path
+    else:
+        for entry in sorted(path.iterdir(), key=_natural):
+            is_log = entry.is_dir() or (
+                SUFFIXES.search(entry.name) and not entry.name.endswith("metadata.json")
+            )
+            if is_log and not entry.name.startswith((".", "_")):
+                yield from _logs_in(entry)
+
+
+def _natural(path: Path) -> list[Any]:
+    """Orders "run-2" before "run-10"."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
+
+
+def _read(path: Path, options: Options) -> Rows | Dataset | None:
+    """None for a table."""
+    if path.is_dir():
+        if (path / minari.MAIN_FILE).exists():
+            with hdf5.File(path / minari.MAIN_FILE) as file:
+                if ours := saved.read(file):
+                    return ours
+        return minari.read(path, options)
+    if h5py.is_hdf5(path):
+        with hdf5.File(path) as file:
+            if "episode_0" in file:  # Minari's file without its folder
+                return saved.read(file) or minari.read_hdf5(file, dict(file.attrs), options)
+            return d3rlpy.read(file, options) if d3rlpy.recognises(file) else arrays.read_hdf5(file, options)
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return arrays.read_npz(path, options)
+    return pickles.read(path, options) if start.startswith(b"\x80") else None
+
+
+def _adjust(data: Dataset, options: Options) -> Dataset:
+    """A finished dataset takes only the options that leave its arrays alone."""
+    options.refuse([o.name for o in fields(Options) if o.name not in ("env", "allow")], "a finished dataset")
+    if options.allowed:
+        data = replace(data, origin=replace(data.source, allowed=data.source.allowed | options.allowed))
+    environment = catalog.choose(options.env, data.task.environment)
+    if environment and environment != data.task.environment:
+        catalog.traits(environment)  # refuses an unknown id
+        data = replace(data, task=data.task.model_copy(update={"environment": environment}))
+    return data

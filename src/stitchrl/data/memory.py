@@ -21,9 +21,16 @@ def available() -> int:
     return min(limits)
 
 
-def reserve(size: int, source: object) -> None:
-    if size > (free := available()):
-        raise StitchError(
-            f"{source} declares {size / 1e9:,.1f} GB of arrays, but {free / 1e9:,.1f} GB of memory is free. "
-            "If the file is not damaged, read a part of it or use a larger machine."
-        )
+class Budget:
+    """Counts what is read from one source against the memory that was free at the start."""
+
+    def __init__(self, source: object) -> None:
+        self.source, self.free, self.taken = source, available(), 0
+
+    def take(self, size: int) -> None:
+        self.taken += size
+        if self.taken > self.free:
+            raise StitchError(
+                f"{self.source} declares at least {self.taken / 1e9:,.1f} GB of arrays, but only "
+                f"{self.free / 1e9:,.1f} GB of memory is free. If it is not damaged, use a part of it."
+            )

@@ -10,6 +10,13 @@ from stitchrl.spaces import Environment
 BadRows = Literal["refuse", "drop", "split"]
 Names = str | Sequence[str]
 
+# Formats with a fixed layout have no use for these.
+COLUMN_OPTIONS = (
+    "episode", "time", "next_observations", "actions", "reward", "terminal", "timeout", "done",
+    "decimal", "time_format",
+)  # fmt: skip
+ERROR_KINDS = ("extreme_value", "flag_mid_episode", "flags_out_of_step", "repeated_row")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -28,7 +35,7 @@ class Options:
     time_limit: int | None = None
     final_rows: bool | None = None
     bad_rows: BadRows = "refuse"
-    allow_extremes: bool = False
+    allow: Names = ()
     decimal: str | None = None
     time_format: str | None = None
     encoding: str = "utf-8"
@@ -44,3 +51,17 @@ class Options:
             raise StitchError(f"--decimal must be '.' or ',', not {self.decimal!r}.")
         if not isinstance(self.env, str | Environment | None):
             raise StitchError(f"env must be a Gymnasium id, such as 'Hopper-v4', not {self.env!r}.")
+        for kind in self.allowed - set(ERROR_KINDS):
+            raise StitchError(f"--allow cannot be {kind!r}. {choices(kind, ERROR_KINDS)}")
+
+    @property
+    def allowed(self) -> frozenset[str]:
+        kinds = self.allow.split(",") if isinstance(self.allow, str) else self.allow
+        # Whoever says that the rows after the flags are ordinary has seen them.
+        return frozenset([*kinds, "flags_out_of_step"] if self.final_rows is False else kinds)
+
+    def refuse(self, names: Sequence[str], source: str) -> None:
+        """An option that a format cannot honour is an error, never ignored."""
+        for name in names:
+            if getattr(self, name) != getattr(Options, name):
+                raise StitchError(f"--{name.replace('_', '-')} does not apply to {source}. Leave it out.")

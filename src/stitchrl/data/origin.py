@@ -52,11 +52,13 @@ class Places:
     def __getitem__(self, rows: Any) -> Self:
         return replace(self, numbers=self.numbers[rows])
 
-    def __call__(self, row: int | np.integer[Any]) -> str:
-        """Such as "drives.csv, line 18"."""
-        number = self.numbers[row]
-        source = next(source for source in reversed(self.sources) if source.start <= number)
-        return f"{source.name}, {source.unit} {number - source.start}"
+    def __call__(self, *rows: int | np.integer[Any]) -> str:
+        """Such as "drives.csv, line 18" or "drives.csv, line 18, line 20"."""
+        words: list[str] = []
+        for number in self.numbers[np.array(rows)]:
+            source = next(source for source in reversed(self.sources) if source.start <= number)
+            words += [source.name] * (source.name not in words) + [f"{source.unit} {number - source.start}"]
+        return ", ".join(words)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Origin:
     columns: dict[str, str] = field(default_factory=dict)  # how each was read
     other_rows: dict[str, int] = field(default_factory=dict)  # the rows that are not steps, by reason
     findings: tuple[Finding, ...] = ()
-    allow_extremes: bool = False
+    allowed: frozenset[str] = frozenset()  # the kinds of error that the user has accepted
 
 
 def count(number: int | np.integer[Any], noun: str) -> str:

@@ -9,7 +9,7 @@ from stitchrl.spaces import fold
 
 # The usual names of each role, the likeliest first. Each may also end in "s".
 USUAL = {
-    "episode": "episode episode_id eps_id ep_id episode_index episode_number trajectory trajectory_id traj_id",
+    "episode": "episode episode_id eps_id ep_id episode_index trajectory trajectory_id traj_id",
     "time": "time t step timestep time_step step_id step_index timestamp datetime date",
     "next_observations": "next_observation next_obs new_obs next_state obs_next observation_next",
     "observations": "observation obs state",
@@ -17,13 +17,15 @@ USUAL = {
     "reward": "reward rew",
     "terminal": "terminal terminated termination is_terminal",
     "timeout": "timeout time_out truncated truncation",
-    "done": "done is_done episode_terminal",
+    "done": "done is_done",
     "action_masks": "action_mask infos/action_mask",
     "action_probs": "action_prob propensity",
     "action_log_probs": "action_logp action_log_prob infos/action_log_prob",
 }
 SEVERAL = ("episode", "observations", "next_observations", "actions")
 INDEX = re.compile(r"/.*|[_.\[]?\d+\]?$")  # the end of "obs_3" or "observations/goal"
+
+UNIT = re.compile(r"_?[(\[]\D+[)\]]$")  # the end of "Time (sec)"
 
 Roles = dict[str, list[str]]
 
@@ -40,7 +42,7 @@ def assign(columns: Sequence[str], options: Options, source: str) -> Roles:
     for role in USUAL:
         if role not in roles and getattr(options, role, None) is None:
             chosen = [] if role in ("time", "reward") else roles.get("observations", [])
-            roles[role] = _usual(role, [name for name in columns if name not in taken and name not in chosen])
+            roles[role] = usual(role, [name for name in columns if name not in taken and name not in chosen])
             taken.update(roles[role])
     for role, names in roles.items():
         if len(names) > 1 and role not in SEVERAL:
@@ -75,6 +77,25 @@ def need(roles: Roles, role: str, columns: Sequence[str], source: str) -> list[s
     return roles[role]
 
 
+def check_next(roles: Roles, source: str) -> None:
+    now, then = roles["observations"], roles.get("next_observations")
+    if then and len(then) != len(now):
+        raise StitchError(
+            f"{source}: the next observations ({', '.join(then)}) do not pair with the observations "
+            f"({', '.join(now)}). Name them with --next-observations, or pass '' for none."
+        )
+
+
+def part_name(column: str) -> str:
+    """The name of a part of an observation, without the group that holds it: "goal" for "obs/goal"."""
+    group, _, part = column.partition("/")
+    return part if part and usual("observations", [group]) else column
+
+
+def is_usual(column: str) -> bool:
+    return any(usual(role, [column]) for role in USUAL if role != "observations")
+
+
 def describe(roles: Roles, columns: Sequence[str]) -> dict[str, str]:
     """How each column is read."""
     return {
@@ -89,11 +110,11 @@ def _matches(column: str, name: str) -> bool:
     return fold(column) == fold(name) or column.startswith(f"{name}/")
 
 
-def _usual(role: str, columns: Sequence[str]) -> list[str]:
-    stems = {name: fold(name) for name in columns}
+def usual(role: str, columns: Sequence[str]) -> list[str]:
+    stems = {name: UNIT.sub("", fold(name)) for name in columns}
     if role in SEVERAL[1:]:  # a vector may be spread over numbered columns, or be a group of arrays
         stems = {name: INDEX.sub("", stem) for name, stem in stems.items()}
-    for usual in USUAL[role].split():
-        if names := [name for name, stem in stems.items() if stem in (usual, f"{usual}s")]:
+    for word in USUAL[role].split():
+        if names := [name for name, stem in stems.items() if stem in (word, f"{word}s")]:
             return names
     return []

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stitchrl.data.options import Names
 from stitchrl.data.origin import Finding, Places
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Environment, Labels, Observations, named_parts
+
+FIELDS = {"reward": "rewards", "terminal": "terminals", "timeout": "timeouts", "done": "dones"}  # by role
 
 
 @dataclass(kw_only=True)
@@ -31,6 +34,7 @@ class Rows:
 
     space: Observations | None = None  # set if the reader has encoded the observations itself
     categories: dict[str, Labels] = field(default_factory=dict)  # of the observations that are declared so
+    categorical: Names = ()  # those whose categories are the values that occur
     action_names: tuple[str, ...] = ()
     first_action: int = 0  # the action that the masks' first column stands for
     discrete: bool | None = None
@@ -56,7 +60,7 @@ def concatenate(pieces: Sequence[Any], what: str) -> Any:
     parts = [
         named_parts(piece, tuples=True) if isinstance(piece, Mapping | tuple) else None for piece in pieces
     ]
-    if parts[0]:
+    if parts and parts[0]:
         return {name: concatenate([(part or {}).get(name) for part in parts], what) for name in parts[0]}
     try:
         return np.concatenate(pieces)

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stitchrl.errors import StitchError
@@ -29,6 +29,13 @@ class Traits:
 def describe(env_id: str) -> Environment:
     """The record of an environment id, with its reference returns where they are known."""
     return Environment(id=env_id, reference_returns=REFERENCE_RETURNS.get(re.sub(r"-v\d+$", "", env_id)))
+
+
+def choose(given: str | Environment | None, logged: Environment | None) -> Environment | None:
+    """The user's environment, else the log's. Naming the log's own keeps the settings that it recorded."""
+    if given is None or (logged and given == logged.id):
+        return logged
+    return describe(given) if isinstance(given, str) else given
 
 
 def disarm(environment: Environment) -> Environment:
@@ -63,3 +70,17 @@ def time_limit(environment: Environment) -> int | None:
         return gymnasium.spec(disarm(environment).id).max_episode_steps
     except gymnasium.error.Error as error:
         raise StitchError(f"Gymnasium does not know the environment {environment.id!r}: {error}") from error
+
+
+def spec_json(environment: Environment) -> str | None:
+    """Gymnasium's own record of an environment, where it is registered and can be written down."""
+    import gymnasium
+
+    if (spec := gymnasium.registry.get(disarm(environment).id)) is None or callable(spec.entry_point):
+        return None
+    kwargs: dict[str, Any] = spec.kwargs | environment.kwargs
+    limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
+    try:
+        return replace(spec, kwargs=kwargs, max_episode_steps=limit).to_json()
+    except (TypeError, ValueError):  # a setting is a Python object
+        return None

@@ -1,8 +1,8 @@
-"""Flat named arrays, in HDF5 or .npz: D4RL, d3rlpy 1.x and the like."""
+"""Named arrays, flat or by episode: D4RL's HDF5, .npz, and dicts in memory."""
 
 import math
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,33 +12,70 @@ from stitchrl.data import memory, roles
 from stitchrl.data.encoding import as_array
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Places
-from stitchrl.data.rows import Rows
+from stitchrl.data.readers import hdf5
+from stitchrl.data.rows import FIELDS, Rows, concatenate, last_rows
 from stitchrl.errors import StitchError
+from stitchrl.spaces import named_parts
 
-FIELDS = {"reward": "rewards", "terminal": "terminals", "timeout": "timeouts", "done": "dones"}
+
+def read_hdf5(file: hdf5.File, options: Options) -> Rows:
+    names = [name for name in file.arrays() if not name.startswith("metadata/")]
+    return _read(names, file.read, lambda name: file[name].nbytes, file.filename, "HDF5", options)
 
 
 def read_npz(path: Path, options: Options) -> Rows:
+    def size(name: str) -> int:
+        with archive.open(f"{name}.npy") as member:
+            old = np.lib.format.read_magic(member) == (1, 0)
+            read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+            shape, _, dtype = read_header(member)
+        if dtype.hasobject:
+            raise StitchError(
+                f"{path}: {name!r} is pickled, and opening it could run code. Save it as numbers."
+            )
+        return math.prod(shape) * dtype.itemsize
+
     with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
-
-        def size(name: str) -> int:
-            with archive.open(f"{name}.npy") as member:
-                old = np.lib.format.read_magic(member) == (1, 0)
-                read_header = (
-                    np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-                )
-                shape, _, dtype = read_header(member)
-            if dtype.hasobject:
-                raise StitchError(
-                    f"{path}: {name!r} is pickled, and opening it could run code. Save it as numbers."
-                )
-            return math.prod(shape) * dtype.itemsize
-
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        return read_named(names, file.__getitem__, size, str(path), "NumPy archive", options)
+        if not names:
+            raise StitchError(
+                f"{path} is a zip archive without NumPy arrays. Save a spreadsheet as CSV; unzip others."
+            )
+        return _read(names, file.__getitem__, size, str(path), "NumPy archive", options)
 
 
-def read_named(
+def read_mapping(arrays: Mapping[str, Any], source: str, options: Options) -> Rows:
+    flat = named_parts(arrays) or {}
+    return _read(list(flat), flat.__getitem__, lambda _: 0, source, "arrays", options)
+
+
+def read_episodes(episodes: Sequence[Mapping[str, Any]], source: str, options: Options) -> Rows:
+    """One dict of arrays for each episode, as the Decision Transformer keeps them."""
+    flat = [named_parts(episode) or {} for episode in episodes]
+    sizes: dict[str, Any] = {}
+
+    def read(name: str) -> Any:
+        pieces = [
+            as_array(episode.get(name), f"{name} of episode {i} in {source}")
+            for i, episode in enumerate(flat)
+        ]
+        sizes[name] = np.array([len(piece) for piece in pieces])
+        return concatenate(pieces, f"{name} of {source}")
+
+    rows = _read(list(flat[0]), read, lambda _: 0, source, "episodes of arrays", options)
+    lengths = sizes.pop(rows.names["rewards"])
+    for name, size in sizes.items():
+        extra = rows.columns[name] == "observations" and size[0] == lengths[0] + 1
+        if len(odd := np.flatnonzero(size != lengths + extra)):
+            raise StitchError(
+                f"{source}, episode {odd[0]}: {name!r} has length {size[odd[0]]} for {lengths[odd[0]]} "
+                "rewards."
+            )
+    rows.last = last_rows(lengths)
+    return rows
+
+
+def _read(
     names: Sequence[str],
     read: Callable[[str], Any],
     size: Callable[[str], int],
@@ -47,34 +84,32 @@ def read_named(
     options: Options,
 ) -> Rows:
     """Read only the arrays that have a role, once they are known to fit in memory."""
+    options.refuse(("time", "decimal", "time_format"), source)
+    if callable(options.reward):
+        raise StitchError(f"A reward can be computed only from a table, which {source} is not.")
     found = roles.assign(names, options, source)
     found.pop("time", None)
     for role in ("observations", "actions", "reward"):
         roles.need(found, role, names, source)
-    memory.reserve(sum(size(name) for used in found.values() for name in used), source)
+    memory.Budget(source).take(sum(size(name) for used in found.values() for name in used))
 
     fields: dict[str, Any] = {}
     for role, used in found.items():
-        arrays = {
-            name.split("/", 1)[-1]: as_array(read(name), f"values of {name!r} in {source}") for name in used
-        }
+        arrays = [as_array(read(name), f"values of {name!r} in {source}") for name in used]
         if role.endswith("observations") and (len(used) > 1 or "/" in used[0]):
-            fields[role] = arrays
+            roles.check_next(found, source)
+            fields[role] = dict(zip(map(roles.part_name, found["observations"]), arrays, strict=True))
         else:
-            fields[FIELDS.get(role, role)] = (
-                np.column_stack([*arrays.values()]) if len(used) > 1 else arrays.popitem()[1]
-            )
-    if isinstance(fields.get("next_observations"), dict) and isinstance(fields["observations"], dict):
-        if fields["next_observations"].keys() != fields["observations"].keys():
-            fields["next_observations"] = dict(
-                zip(fields["observations"], fields["next_observations"].values(), strict=True)
-            )
-    if (log_probs := fields.pop("action_log_probs", None)) is not None:
+            fields[FIELDS.get(role, role)] = np.column_stack(arrays) if len(used) > 1 else arrays[0]
+    if (log_probs := fields.pop("action_log_probs", None)) is not None and log_probs.size == len(log_probs):
         fields.setdefault("action_probs", np.exp(log_probs.clip(max=80)))
     if (episode := fields.pop("episode", None)) is not None:
-        fields["last"] = np.append(
-            (episode[1:] != episode[:-1]).reshape(len(episode) - 1, -1).any(axis=1), True
-        )
+        episode = episode.reshape(len(episode), -1)
+        fields["last"] = np.append((episode[1:] != episode[:-1]).any(axis=1), True)
+        if len(np.unique(episode[fields["last"]], axis=0)) < fields["last"].sum():
+            raise StitchError(
+                f"The episodes of {source} are interleaved. Sort its arrays by episode, or use a table."
+            )
     return Rows(
         places=Places.count(source, len(fields["rewards"])),
         format=format,

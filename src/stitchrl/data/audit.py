@@ -1,0 +1,132 @@
+"""What a log holds, and what is wrong with it."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stitchrl.console import stderr
+from stitchrl.data import checks
+from stitchrl.data.dataset import Dataset
+from stitchrl.data.load import load
+from stitchrl.data.options import ERROR_KINDS
+from stitchrl.data.origin import Finding
+from stitchrl.errors import StitchError
+from stitchrl.spaces import DiscreteActions
+
+BINS = 20
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    min: float
+    median: float
+    max: float
+    histogram: list[int]  # counts in equal bins from min to max
+
+    @staticmethod
+    def of(values: NDArray[Any]) -> "Spread":
+        values = values.astype(np.float64)
+        low, high = float(values.min()), float(values.max())
+        bins = np.nan_to_num((values - low) * (BINS / (high - low or 1))).astype(np.intp).clip(0, BINS - 1)
+        return Spread(
+            float(values.mean()),
+            low,
+            float(np.median(values)),
+            high,
+            np.bincount(bins, minlength=BINS).tolist(),
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """Print it for a summary."""
+
+    source: str
+    format: str
+    environment: str | None
+    rows: int  # the steps and the other rows
+    other_rows: dict[str, int]
+    steps: int
+    episodes: int
+    terminated: int
+    truncated: int
+    sequential: bool
+    mean_return: float
+    returns: Spread
+    lengths: Spread
+    observation_shape: tuple[int, ...]
+    action_kind: str
+    actions: dict[str, int] | dict[str, Spread]  # how often each was taken, or each column's spread
+    columns: dict[str, str]
+    findings: list[Finding]
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        from stitchrl.data import summary
+
+        return summary.as_text(self)
+
+
+def inspect(source: Any, **options: Any) -> Audit:
+    """Audit a Dataset, or any log that `load` reads with the same options."""
+    data = load(source, **options)
+    origin, space = data.source, data.task.actions
+    actions: dict[str, int] | dict[str, Spread]
+    if isinstance(space, DiscreteActions):
+        actions = dict(
+            zip(map(str, space.labels), np.bincount(data.actions, minlength=space.size).tolist(), strict=True)
+        )
+    else:
+        actions = {name: Spread.of(column) for name, column in zip(space.names, data.actions.T, strict=True)}
+    categories = {
+        c.name: f" ({len(c.categories)} categories)" for c in data.task.observations.columns if c.categories
+    }
+    return Audit(
+        source=origin.places.name,
+        format=origin.format,
+        environment=data.task.environment.id if data.task.environment else None,
+        rows=data.steps + sum(origin.other_rows.values()),
+        other_rows=origin.other_rows,
+        steps=data.steps,
+        episodes=data.episodes,
+        terminated=int(data.terminated.sum()),
+        truncated=int((~data.terminated).sum()),
+        sequential=data.sequential,
+        mean_return=float(data.returns.mean()),
+        returns=Spread.of(data.returns),
+        lengths=Spread.of(data.lengths),
+        observation_shape=data.task.observations.shape,
+        action_kind=space.kind,
+        actions=actions,
+        columns={name: use + categories.get(name, "") for name, use in origin.columns.items()},
+        findings=findings(data),
+    )
+
+
+def findings(data: Dataset) -> list[Finding]:
+    """All that the reader and the checks noticed, the gravest first."""
+    found = []
+    for finding in (*data.source.findings, *checks.run(data)):
+        if finding.severity == "error" and finding.kind in data.source.allowed:
+            finding = replace(finding, severity="warning")
+        elif finding.severity == "error" and finding.kind in ERROR_KINDS:
+            finding = replace(
+                finding, message=f"{finding.message} To train regardless, pass --allow {finding.kind}."
+            )
+        found.append(finding)
+    return sorted(found, key=lambda finding: ("error", "warning", "note").index(finding.severity))
+
+
+def check(data: Dataset) -> None:
+    """Print the findings, and refuse a dataset on which training would go wrong."""
+    found = findings(data)
+    if errors := [finding.message for finding in found if finding.severity == "error"]:
+        raise StitchError("\n".join(errors[:5]))
+    for finding in found:
+        style = "yellow" if finding.severity == "warning" else "dim"
+        stderr.print(f"{finding.severity.capitalize()}: {finding.message}", style=style)

@@ -1,0 +1,128 @@
+"""The checks that a dataset gets once it is read. Each yields findings."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stitchrl.data import extremes, jumps
+from stitchrl.data.dataset import Dataset
+from stitchrl.data.origin import Finding, count
+from stitchrl.data.rows import last_rows
+from stitchrl.spaces import DiscreteActions, fold
+
+
+def run(data: Dataset) -> Iterator[Finding]:
+    yield from _values(data)
+    yield from _actions(data)
+    if data.sequential and data.steps > data.episodes:
+        sizes, last = jumps.step_sizes(data.observations), last_rows(data.lengths)
+        yield from _jumps(data, sizes, last)
+        yield from _repeated_rows(data, np.flatnonzero((sizes == 0) & ~last[:-1]))
+        yield from _repeated_episodes(data)
+
+
+def _values(data: Dataset) -> Iterator[Finding]:
+    columns = {"rewards": (data.rewards[:, None], ["reward"])}
+    if data.observations.ndim == 2:
+        columns = {"observations": (data.observations, data.task.observations.names), **columns}
+    if not isinstance(data.task.actions, DiscreteActions):
+        columns["actions"] = (data.actions, data.task.actions.names)
+    for role, (values, names) in columns.items():
+        low, high = extremes.column_ranges(values)
+        for index in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high))):
+            place = data.source.places(np.isfinite(values[:, index]).argmin())
+            yield Finding("non_finite", f"{place}: {names[index]!r} is NaN or infinite.", "error")
+        for found in extremes.find(values, names, role):
+            others = f" ({count(len(found.rows), 'row')} are that far out)" if len(found.rows) > 1 else ""
+            message = (
+                f"{data.source.places(found.rows[0])}: {found.name!r} is {found.value:.6g}, but its usual "
+                f"values are {found.usual[0]:.4g} to {found.usual[1]:.4g}{others}."
+            )
+            if found.absurd:
+                message += (
+                    " That would flatten the column's scaling. Mend it, or pass --bad-rows drop to drop "
+                    "its episode or --bad-rows split to drop the row."
+                )
+            yield Finding("extreme_value", message, "error" if found.absurd else "warning")
+        constant = [repr(names[index]) for index in np.flatnonzero(low == high)]
+        if constant and role != "rewards":
+            listed = ", ".join(constant[:5]) + (f" and {len(constant) - 5} more" if len(constant) > 5 else "")
+            effect = "ignore them" if role == "observations" else "answer with those values"
+            yield Finding(
+                "constant_column", f"Some {role} never change, so the policy will {effect}: {listed}."
+            )
+        elif constant and not (
+            low[0] and data.terminated.any()
+        ):  # a cost for each step counts if episodes can end
+            message = f"Every reward is {low[0]:g}, so no behaviour is better than another. Check --reward."
+            yield Finding("constant_reward", message)
+
+
+def _actions(data: Dataset) -> Iterator[Finding]:
+    if not isinstance(space := data.task.actions, DiscreteActions):
+        return
+    if space.size == 1:
+        yield Finding(
+            "one_action", f"The only logged action is {space.labels[0]!r}, so no other can be learned."
+        )
+    named = [("the actions", space.labels)] + [
+        (repr(c.name), c.categories or ()) for c in data.task.observations.columns
+    ]
+    for name, labels in named:
+        spellings: dict[str, str] = {}
+        for label in labels:
+            if isinstance(label, str) and (other := spellings.setdefault(fold(label), label)) != label:
+                yield Finding(
+                    "similar_labels", f"{other!r} and {label!r} in {name} count as different values."
+                )
+
+
+def _jumps(data: Dataset, sizes: NDArray[np.float32], last: NDArray[np.bool_]) -> Iterator[Finding]:
+    places, ends, inside = data.source.places, np.flatnonzero(last[:-1]), ~last[:-1]
+    for shift in () if data.has_final.all() else (-1, 1, -2, 2):
+        if jumps.resets_lie_at(shift, sizes, last):
+            where = f"{count(abs(shift), 'row')} {'before' if shift < 0 else 'after'}"
+            message = (
+                f"The observations jump {where} the episodes' ends, not at them (see {places(ends[0])}). "
+                "Move each flag to the row of its episode's last action."
+            )
+            yield Finding("flags_out_of_step", message, "error")
+            return
+    leaps = np.flatnonzero(inside & (sizes > max(10, np.median(sizes[ends]) / 2 if len(ends) else 0)))
+    # Where large steps are a smooth tail of the ordinary ones, they are the task's own.
+    if len(leaps) > (inside & (sizes > 4)).sum() / 2:
+        message = (
+            f"The observations jump as in a reset, but no episode ends, at {count(len(leaps), 'row')}, "
+            f"first at {places(leaps[0] + 1)}. Look for missing flags, or name the episodes' column with "
+            "--episode."
+        )
+        yield Finding("unflagged_jump", message)
+
+
+def _repeated_rows(data: Dataset, still: NDArray[np.intp]) -> Iterator[Finding]:
+    """A state may stand still, but hardly with the same real-valued action and reward, in a few rows only."""
+    has_time = "time" in data.source.columns.values()  # then its reader has already looked
+    if data.task.actions.kind == "discrete" or len(still) > data.steps / 10 or has_time:
+        return
+    for column in (data.rewards, data.actions, data.observations):
+        still = still[(column[still] == column[still + 1]).all(axis=tuple(range(1, column.ndim)))]
+    if len(still):
+        place = data.source.places(still[0] + 1)
+        yield Finding(
+            "repeated_row", f"{place} repeats the row before it ({count(len(still), 'row')} in all)."
+        )
+
+
+def _repeated_episodes(data: Dataset) -> Iterator[Finding]:
+    long = np.flatnonzero(data.lengths >= 5)
+    first, last = data.observations[data.offsets[long]], data.observations[data.offsets[long + 1] - 1]
+    if (first == first.round()).all():  # in a grid, whole episodes do recur
+        return
+    actions = np.add.reduceat(data.actions, data.offsets[:-1])[long]
+    marks = np.column_stack([first, last, actions, data.lengths[long], data.returns[long]])
+    if copies := len(long) - len({row.tobytes() for row in marks}):
+        message = (
+            f"There are copies of other episodes ({copies:,} of {data.episodes:,}). Was a log added twice?"
+        )
+        yield Finding("repeated_episodes", message)

@@ -1,0 +1,166 @@
+"""Taking episodes out of a dataset, and joining datasets."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stitchrl.data.dataset import PER_EPISODE, PER_STEP, Dataset
+from stitchrl.data.encoding import encode_actions
+from stitchrl.data.origin import Origin, Places
+from stitchrl.errors import StitchError
+from stitchrl.spaces import ContinuousActions, DiscreteActions, Observations, Task, fold
+
+
+def select(data: Dataset, episodes: NDArray[Any]) -> Dataset:
+    """The given episodes, under the same task."""
+    lengths = data.lengths[episodes]
+    offsets = np.append(0, np.cumsum(lengths))
+    steps = np.arange(offsets[-1]) + np.repeat(data.offsets[episodes] - offsets[:-1], lengths)
+    arrays = {
+        name: array[steps if name in PER_STEP else episodes]
+        for name in (*PER_STEP, *PER_EPISODE)
+        if (array := getattr(data, name)) is not None
+    }
+    # How the log was read is no longer true of a part of it, but its faults must still stop training.
+    errors = tuple(finding for finding in data.source.findings if finding.severity == "error")
+    origin = replace(data.source, places=data.source.places[steps], other_rows={}, findings=errors)
+    return replace(data, **arrays, offsets=offsets, origin=origin, recipe={})
+
+
+def join(parts: Sequence[Dataset]) -> Dataset:
+    """All the episodes, with the actions and categories that any of them has."""
+    if not parts:
+        raise StitchError("There are no datasets to join.")
+    for part in parts[1:]:
+        _check_same_task(parts[0], part)
+    environments = [part.task.environment for part in parts if part.task.environment]
+    if others := [
+        other
+        for other in environments
+        if (other.id, other.kwargs) != (environments[0].id, environments[0].kwargs)
+    ]:
+        raise StitchError(
+            f"Logs of different environments cannot be joined: {environments[0].id} "
+            f"{environments[0].kwargs} and {others[0].id} {others[0].kwargs}. If they are one task, name it "
+            "with --env."
+        )
+
+    space, first = _all_categories([part.task.observations for part in parts]), parts[0].task.actions
+    names = first.columns if isinstance(first, ContinuousActions) else ()
+    logged = np.concatenate([_logged_actions(part, names) for part in parts])
+    action_space, actions = encode_actions(logged, first.kind == "discrete", names)
+    masks = None
+    if isinstance(action_space, DiscreteActions) and any(part.action_masks is not None for part in parts):
+        masks = np.concatenate([_masks(part, action_space) for part in parts])
+    probs = [part.action_probs for part in parts if part.action_probs is not None]
+    earlier = np.concatenate(
+        [
+            np.zeros(part.episodes, np.float32) if part.earlier_rewards is None else part.earlier_rewards
+            for part in parts
+        ]
+    )
+    return Dataset(
+        task=Task(observations=space, actions=action_space, environment=next(iter(environments), None)),
+        observations=np.concatenate([_widen(part.observations, part, space) for part in parts]),
+        actions=actions,
+        rewards=np.concatenate([part.rewards for part in parts]),
+        offsets=np.append(0, np.cumsum(np.concatenate([part.lengths for part in parts]))),
+        terminated=np.concatenate([part.terminated for part in parts]),
+        final_observations=np.concatenate([_widen(part.final_observations, part, space) for part in parts]),
+        has_final=np.concatenate([part.has_final for part in parts]),
+        action_masks=masks,
+        sequential=all(part.sequential for part in parts),
+        action_probs=np.concatenate(probs) if len(probs) == len(parts) else None,
+        earlier_rewards=earlier if earlier.any() else None,
+        origin=_join_origins([part.source for part in parts]),
+    )
+
+
+def _check_same_task(this: Dataset, that: Dataset) -> None:
+    def outline(task: Task) -> tuple[str, str]:
+        seen, actions = task.observations, task.actions
+        columns = sorted(
+            f"{fold(column.name)}{list(column.shape) or ''}{_kind_of_labels(column.categories)}"
+            for column in seen.columns
+        )
+        if isinstance(actions, DiscreteActions):
+            kind = f"discrete{_kind_of_labels(actions.labels)}"
+        else:
+            names = ", ".join(sorted(map(fold, actions.columns))) if actions.size > 1 else ""
+            kind = f"continuous ({names or actions.size})"
+        return ", ".join(columns) or f"{seen.dtype} {seen.shape}", kind
+
+    for what, one, other in zip(
+        ("observations", "actions"), outline(this.task), outline(that.task), strict=True
+    ):
+        if one != other:
+            raise StitchError(
+                f"Logs of different tasks cannot be joined. The {what} of {this.source.places.name} are "
+                f"{one}, but those of {that.source.places.name} are {other}."
+            )
+
+
+def _kind_of_labels(labels: Sequence[object] | None) -> str:
+    return "" if labels is None else " (names)" if isinstance(labels[0], str) else " (numbers)"
+
+
+def _all_categories(spaces: list[Observations]) -> Observations:
+    everyones = [column for space in spaces for column in space.columns]
+    columns = []
+    for column in spaces[0].columns:
+        labels = {
+            label
+            for other in everyones
+            if fold(other.name) == fold(column.name)
+            for label in other.categories or ()
+        }
+        columns.append(column.model_copy(update={"categories": tuple(sorted(labels)) or None}))
+    if not any(column.categories for column in columns):
+        return spaces[0]
+    return Observations(shape=(sum(column.width for column in columns),), columns=tuple(columns))
+
+
+def _widen(observations: NDArray[Any], part: Dataset, space: Observations) -> NDArray[Any]:
+    """A part's observations, with their columns in the order of the joined space."""
+    own = part.task.observations
+    if own == space or space.dtype == "uint8":
+        return observations
+    spelling = {fold(column.name): column.name for column in space.columns}
+    columns = tuple(column.model_copy(update={"name": spelling[fold(column.name)]}) for column in own.columns)
+    position = {name: index for index, name in enumerate(space.names)}
+    wide = np.zeros((len(observations), *space.shape), dtype=np.float32)
+    wide[:, [position[name] for name in own.model_copy(update={"columns": columns}).names]] = observations
+    return wide
+
+
+def _logged_actions(part: Dataset, names: tuple[str, ...]) -> NDArray[Any]:
+    space = part.task.actions
+    if isinstance(space, ContinuousActions) and len(names) > 1:
+        return part.actions[:, [list(map(fold, space.columns)).index(fold(name)) for name in names]]
+    return space.decode(part.actions)
+
+
+def _masks(part: Dataset, space: DiscreteActions) -> NDArray[np.bool_]:
+    """A log without masks allowed everything. One with masks says nothing for actions that it never took."""
+    if part.action_masks is None:
+        return np.ones((part.steps, space.size), dtype=bool)
+    labels = part.task.actions.decode(np.arange(part.task.actions.size))
+    kept = np.isin(labels, space.labels)
+    masks = np.zeros((part.steps, space.size), dtype=bool)
+    masks[:, space.encode(labels[kept])] = part.action_masks[:, kept]
+    return masks
+
+
+def _join_origins(origins: list[Origin]) -> Origin:
+    return Origin(
+        places=Places.join([origin.places for origin in origins]),
+        format=", ".join(dict.fromkeys(origin.format for origin in origins)),
+        columns={name: use for origin in origins for name, use in origin.columns.items()},
+        other_rows=dict(sum((Counter(origin.other_rows) for origin in origins), Counter[str]())),
+        findings=tuple(dict.fromkeys(finding for origin in origins for finding in origin.findings)),
+        allowed=frozenset.intersection(*(origin.allowed for origin in origins)),
+    )

@@ -1,0 +1,37 @@
+"""How far observations move from row to row. A reset shows as a jump."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def step_sizes(observations: NDArray[Any]) -> NDArray[np.float32]:
+    """[N, ...] -> [N - 1]: how far each row is from the next, where an ordinary step is about 1."""
+    flat = observations.reshape(len(observations), -1)
+    flat = flat[:, :: 1 + flat.shape[1] // 512]  # some of an image's pixels are enough
+    sizes = np.zeros(len(flat) - 1, dtype=np.float32)
+    if not len(sizes):
+        return sizes
+    with np.errstate(all="ignore"):  # broken values are reported elsewhere
+        rows = np.random.default_rng(0).integers(len(sizes), size=4096)
+        sample = np.nan_to_num(np.abs(np.subtract(flat[rows + 1], flat[rows], dtype=np.float64)), posinf=0)
+        # The upper quartile ignores resets. The mean serves columns that seldom change.
+        scale = np.maximum(np.quantile(sample, 0.75, axis=0), sample.mean(axis=0) / 4)
+        weights = np.where(scale > 0, 1 / scale, 0)
+        weights = (weights / (np.quantile(sample @ weights, 0.75) or np.inf)).astype(np.float32)
+        for start in range(0, len(sizes), 4096):  # in pieces that stay in the cache
+            block = flat[start : start + 4097].astype(np.float32, copy=False)
+            sizes[start : start + 4096] = np.einsum("nd,d->n", np.abs(block[1:] - block[:-1]), weights)
+    return np.nan_to_num(sizes, copy=False)
+
+
+def resets_lie_at(shift: int, sizes: NDArray[np.float32], last: NDArray[np.bool_]) -> bool:
+    """Whether the observations run on smoothly past the episodes' ends, and jump `shift` rows from them."""
+    ends = np.flatnonzero(last[:-1])
+    ends = ends[(ends + shift >= 0) & (ends + shift < len(sizes))]
+    ends = ends[~last[ends + shift]]
+    if len(ends) < 3:
+        return False
+    at_end, shifted = sizes[ends], sizes[ends + shift]
+    return bool(np.median(at_end) < 2 and np.median(shifted) > 3 and np.mean(shifted / 2 > at_end) >= 0.8)

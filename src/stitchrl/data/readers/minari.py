@@ -1,0 +1,181 @@
+"""Minari datasets, in HDF5, Arrow or Parquet. Nothing that their metadata names is imported."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stitchrl.data import roles
+from stitchrl.data.encoding import UNNAMED
+from stitchrl.data.memory import Budget
+from stitchrl.data.options import COLUMN_OPTIONS, Options
+from stitchrl.data.origin import Finding, Places
+from stitchrl.data.readers import hdf5
+from stitchrl.data.rows import Rows, concatenate, last_rows
+from stitchrl.envs import catalog
+from stitchrl.errors import StitchError, require
+from stitchrl.spaces import Environment
+
+METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
+ID = re.compile(r"(?:minari:)?((?:[-\w]+/)*[-\w]+-v\d+)")
+
+Key = tuple[str | int, ...]  # a path into an episode. A number indexes a Tuple
+Read = Callable[[int, Key], Any]  # one episode's array, or None if it has none
+
+
+def folder_of_id(name: str) -> Path | None:
+    """Where Minari keeps the dataset with this id, if it is one."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
+    return root / match[1] if (match := ID.fullmatch(name)) else None
+
+
+def data_folder(path: Path) -> Path | None:
+    """The folder with the episodes, if `path` is a Minari dataset or a part of one."""
+    for folder in (path.parent,) if path.name in (METADATA, MAIN_FILE) else (path / "data", path):
+        if (folder / METADATA).is_file() and ((folder / MAIN_FILE).exists() or (folder / "0").is_dir()):
+            return folder
+    return None
+
+
+def read(folder: Path, options: Options) -> Rows:
+    metadata = json.loads((folder / METADATA).read_bytes())
+    if (folder / MAIN_FILE).exists():
+        with hdf5.File(folder / MAIN_FILE) as file:
+            return read_hdf5(file, metadata, options)
+    from stitchrl.data.readers import arrow
+
+    episodes = sorted(int(entry.name) for entry in folder.iterdir() if entry.name.isdigit())
+    return _read(arrow.minari_reader(folder), episodes, metadata, str(folder), options)
+
+
+def read_hdf5(file: hdf5.File, metadata: dict[str, Any], options: Options) -> Rows:
+    def read(episode: int, key: Key) -> Any:
+        name = "/".join(
+            [f"episode_{episode}", *(f"_index_{part}" if isinstance(part, int) else part for part in key)]
+        )
+        return None if key[0] == "infos" and name not in file else file.read(name)
+
+    episodes = sorted(int(name.removeprefix("episode_")) for name in file if name.startswith("episode_"))
+    return _read(read, episodes, metadata, file.filename, options)
+
+
+def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str, options: Options) -> Rows:
+    options.refuse(COLUMN_OPTIONS, source)
+    if not episodes or len(episodes) < metadata.get("total_episodes", 0):
+        raise StitchError(
+            f"{source} has {len(episodes):,} of its {metadata.get('total_episodes', 0):,} episodes."
+        )
+    seen, acts = (
+        json.loads(metadata.get(f"{side}_space", '{"type": "Box"}')) for side in ("observation", "action")
+    )
+    if acts["type"] not in ("Box", "Discrete"):
+        raise StitchError(
+            f"The actions of {source} are a {acts['type']} space. Only Box and Discrete can be learned."
+        )
+    leaves = {"/".join(map(str, key)) or UNNAMED: (key, space) for key, space in _leaves(seen)}
+    chosen = roles.find(options.observations or list(leaves), list(leaves), "observations", source)
+
+    rewards = [read(episode, ("rewards",)) for episode in episodes]
+    lengths, budget = [len(piece) for piece in rewards], Budget(source)
+
+    def column(key: Key, space: dict[str, Any] | None = None, extra: int = 0) -> Any:
+        """The episodes end to end. Arrow pads every column to the length of the observations."""
+        pieces = []
+        for episode, length in zip(episodes, lengths, strict=True):
+            if (piece := read(episode, key)) is None:
+                return None
+            if not length + extra <= len(piece) <= length + 1:
+                raise StitchError(
+                    f"{source}, episode {episode}: {key[0]} has {len(piece)} rows for {length} rewards."
+                )
+            pieces.append(_decode(piece[: length + extra], space or {}, budget))
+        return concatenate(pieces, f"{key[0]} of {source}")
+
+    rows = Rows(
+        places=Places.count(source, sum(lengths)),
+        format="Minari",
+        observations={
+            name: column(("observations", *leaves[name][0]), leaves[name][1], extra=1) for name in chosen
+        },
+        actions=column(("actions",), acts),
+        rewards=concatenate(rewards, "rewards"),
+        terminals=column(("terminations",)),
+        timeouts=column(("truncations",)),
+        last=last_rows(lengths),
+        action_masks=column(("infos", "action_mask")) if acts["type"] == "Discrete" else None,
+        categories={
+            name: _categories(leaves[name][1], sum(lengths), budget)
+            for name in chosen
+            if leaves[name][1]["type"] == "Discrete"
+        },
+        first_action=acts.get("start", 0),
+        discrete=acts["type"] == "Discrete" if "action_space" in metadata else None,
+        columns={name: "observations" if name in chosen else "not used" for name in leaves},
+    )
+    # Some sets flag every step at which the goal is held, and run on. Their own episodes are what counts.
+    if rows.last is not None and (early := (rows.terminals | rows.timeouts) & ~rows.last).any():
+        message = f"Flags before the end of an episode are ignored in {early.sum():,} rows."
+        rows.findings.append(Finding("flag_mid_episode", message))
+        rows.terminals, rows.timeouts = rows.terminals & rows.last, rows.timeouts & rows.last
+    rows.environment = _environment(metadata, rows.findings)
+    return rows
+
+
+def _leaves(space: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, dict[str, Any]]]:
+    if (inner := space.get("subspaces")) is None:
+        yield key, space
+    else:
+        for name, part in inner.items() if isinstance(inner, dict) else enumerate(inner):
+            yield from _leaves(part, (*key, name))
+
+
+def _categories(space: dict[str, Any], steps: int, budget: Budget) -> tuple[int, ...]:
+    budget.take(4 * space["n"] * steps)  # one-hot
+    return tuple(range(space.get("start", 0), space.get("start", 0) + space["n"]))
+
+
+def _decode(values: NDArray[Any], space: dict[str, Any], budget: Budget) -> NDArray[Any]:
+    if "shape" not in space:
+        return values
+    shape = tuple(space["shape"])
+    # Told by the bytes, because the metadata of older sets does not say. A raw frame has its full size.
+    is_raw = values.dtype.kind != "O" and values[0].size == np.prod(shape)
+    if not is_raw and bytes(values[0][:2]) == b"\xff\xd8":
+        budget.take(len(values) * int(np.prod(shape)))
+        return np.stack([_jpeg(bytes(frame), shape) for frame in values])
+    values = values.reshape(len(values), *shape)
+    with np.errstate(over="ignore"):  # infinities are reported with their place
+        return values.astype(np.float32) if values.dtype == np.float64 else values
+
+
+def _jpeg(data: bytes, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    image = require("PIL.Image", "images").open(io.BytesIO(data), formats=["JPEG"])
+    if (image.height, image.width) != shape[:2]:
+        raise ValueError(f"a frame is {image.height} by {image.width}, not {shape}")
+    return np.asarray(image).reshape(shape)
+
+
+def _environment(metadata: dict[str, Any], findings: list[Finding]) -> Environment | None:
+    if not (text := metadata.get("eval_env_spec") or metadata.get("env_spec")):
+        return None
+    spec = json.loads(text)
+    if wrappers := [wrapper["name"] for wrapper in spec.get("additional_wrappers") or ()]:
+        message = (
+            f"The log was made in {spec['id']} with wrappers, which evaluation will not apply: "
+            f"{', '.join(wrappers)}."
+        )
+        findings.append(Finding("wrappers", message))
+    kwargs = {name: value for name, value in (spec.get("kwargs") or {}).items() if name != "render_mode"}
+    if spec.get("max_episode_steps"):
+        kwargs["max_episode_steps"] = spec["max_episode_steps"]
+    scores = (metadata.get("ref_min_score"), metadata.get("ref_max_score"))
+    known = catalog.describe(spec["id"]).reference_returns if None in scores else scores
+    return catalog.disarm(
+        Environment.model_validate({"id": spec["id"], "kwargs": kwargs, "reference_returns": known})
+    )

@@ -1,0 +1,1 @@
+"""Tables: their file formats, their cells, and the order of their rows."""

@@ -1,0 +1,58 @@
+"""Faults that a table's time column shows: repeated rows and missing ones."""
+
+from typing import Any
+
+import numpy as np
+
+from stitchrl.data.origin import Finding, count
+from stitchrl.data.tables.order import Flags, Keys
+
+
+def check(keys: Keys, order: Any, last: Flags | None, fields: dict[str, Any]) -> Flags:
+    """Add the findings, and return which of the ordered rows are exact copies of the next."""
+    copies = np.zeros(len(keys.files), dtype=bool)
+    if keys.times is None:
+        return copies
+    times, places = keys.times[order], keys.places[order]
+    inside = ~(keys.flagged[order] if last is None else last)[:-1]
+    gaps = np.diff(times)
+    if len(repeats := np.flatnonzero(inside & (gaps == 0))):
+        rows = np.arange(len(times))[order]
+        same = _equal(fields, rows[repeats], rows[repeats + 1])
+        row = repeats[same.argmin()]
+        pair = f"time {times[row]}" if abs(times[row]) < 1e12 else "a timestamp"
+        if keys.episodes is not None:
+            pair = f"episode {keys.episodes[int(rows[row])]}, {pair}"
+        message = f"{places(row, row + 1)}: {pair} is repeated"
+        if same.all():
+            copies[repeats] = True
+            keys.findings.append(
+                Finding(
+                    "repeated_row",
+                    f"{message}. Such exact copies were dropped: {count(len(repeats), 'row')}.",
+                )
+            )
+        else:
+            message += (
+                f", with other values ({count((~same).sum(), 'row')} in all). Remove the wrong rows, name "
+                "the columns that tell the episodes apart with --episode, or pass --time '' to keep the "
+                "rows' order."
+            )
+            keys.findings.append(Finding("repeated_row", message, "error"))
+
+    sample = gaps[:100_000][inside[:100_000]]
+    usual = np.median(sample) if len(sample) else 0
+    is_regular = usual > 0 and np.mean(np.abs(sample - usual) < usual / 4) > 0.8
+    if is_regular and (holes := inside & (gaps > 1.75 * usual)).any():
+        message = (
+            f"The time skips ahead inside an episode at {count(holes.sum(), 'row')}, first at "
+            f"{places(holes.argmax() + 1)}. If rows were lost there, flag the row before as a time-out."
+        )
+        keys.findings.append(Finding("time_gap", message))
+    return copies
+
+
+def _equal(values: Any, these: Any, those: Any) -> Flags:
+    if isinstance(values, dict):
+        return np.all([_equal(part, these, those) for part in values.values()], axis=0)
+    return (values[these] == values[those]).reshape(len(these), -1).all(axis=1)
