@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 from importlib import import_module
+from numbers import Integral
 from types import ModuleType
 
 
@@ -16,6 +17,12 @@ def choices(wrong: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(wrong, names, n=1)
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}Choose from: {', '.join(names)}."
+
+
+def check_at_least(least: int, **values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, Integral) and value >= least):
+            raise StitchError(f"{name} must be a whole number from {least} up, not {value!r}.")
 
 
 def require(module: str, extra: str) -> ModuleType:

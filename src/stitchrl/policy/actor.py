@@ -1,0 +1,81 @@
+"""An actor is the network side of a policy: a function of one step's inputs and its own memory."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from stitchrl.settings import Config
+
+
+class Sizes(Config):
+    """What the log decides about a network's shape."""
+
+    observations: PositiveInt
+    actions: PositiveInt  # columns, or labels
+    discrete: bool
+    horizon: PositiveInt  # the longest episode
+
+
+class Step(NamedTuple):
+    """One decision's inputs for B episodes, scaled. Where `time` is 0 there is no last action or reward."""
+
+    observations: Tensor  # [B, D]
+    last_actions: Tensor  # [B, A] in [-1, 1], or indices [B]
+    last_rewards: Tensor  # [B]
+    time: Tensor  # [B]: steps taken in this episode
+    allowed: Tensor | None  # [B, A]
+    noise: Tensor  # [B, noise_size], uniform in [0, 1)
+
+
+Memory = dict[str, Tensor]  # batch first
+
+ACTORS: dict[str, type["Actor"]] = {}
+
+
+class Actor(nn.Module):
+    """Subclass with `kind="name"`. Saved policies name their actor's kind, never a module."""
+
+    kind: ClassVar[str]
+    Config: ClassVar[type[Config]]
+    adjustable: ClassVar[tuple[str, ...]] = ()  # settings that can change after training
+    needs_rewards: ClassVar[bool] = False
+    noise_size = 0
+    config: Any
+
+    def __init_subclass__(cls, kind: str) -> None:
+        cls.kind = kind
+        ACTORS[kind] = cls
+
+    def __init__(self, sizes: Sizes, config: Any) -> None:
+        super().__init__()
+        self.sizes = sizes
+        # A method's settings extend its actor's. Only the actor's part is saved with the policy.
+        self.config = self.Config(**{key: getattr(config, key) for key in self.Config.model_fields})
+
+    def initial_memory(self, batch: int) -> Memory:
+        return {}
+
+    def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
+        """Scaled actions and the next memory, which may be the given one written in place."""
+        raise NotImplementedError
+
+    def blank_actions(self, *shape: int) -> Tensor:
+        if self.sizes.discrete:
+            return torch.zeros(shape, dtype=torch.int64)
+        return torch.zeros(*shape, self.sizes.actions)
+
+    def choose(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
+        """An action head's outputs [B, A] -> the best allowed indices [B], or actions in [-1, 1]."""
+        return forbid(outputs, allowed).argmax(-1) if self.sizes.discrete else outputs.tanh()
+
+
+def forbid(scores: Tensor, allowed: Tensor | None) -> Tensor:
+    """Scores in which no forbidden action can win a maximum or get weight in a softmax.
+
+    `allowed` has the scores' shape, or is [B, A] for K heads' scores [B, K, A].
+    """
+    if allowed is None:
+        return scores
+    return scores.masked_fill(~(allowed if allowed.ndim == scores.ndim else allowed[:, None]), -1e30)

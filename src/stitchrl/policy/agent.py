@@ -1,0 +1,120 @@
+"""A policy at work: checked NumPy in, NumPy out, with the memory held between calls."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from stitchrl.errors import StitchError, check_at_least
+from stitchrl.policy.actor import Actor, Step
+from stitchrl.policy.scaling import Scaling
+from stitchrl.spaces import DiscreteActions, Task
+
+# Standard deviations. Far short of where float32 overflows inside a network, and NaN would pick action 0.
+LARGEST_OBSERVATION = 1e12
+
+
+class Agent:
+    """Plays `batch` episodes side by side. Made by `Policy.start`."""
+
+    def __init__(self, task: Task, scaling: Scaling, actor: Actor, batch: int, seed: int) -> None:
+        check_at_least(1, batch=batch)
+        check_at_least(0, seed=seed)
+        self._task, self._scaling, self._actor = task, scaling, actor
+        self._device = scaling.reward_gain.device
+        self._random = np.random.default_rng(seed)
+        self._time = np.zeros(batch, dtype=np.int64)
+        with self._device:
+            self._last_actions = actor.blank_actions(batch)
+            self.memory = actor.initial_memory(batch)
+
+    @property
+    def batch(self) -> int:
+        return len(self._time)
+
+    @torch.inference_mode()
+    def act(
+        self,
+        observations: Any,
+        rewards: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        executed: ArrayLike | None = None,
+        masks: ArrayLike | None = None,
+    ) -> NDArray[Any]:
+        """One action for each episode. Everything is batch first, in the log's own units.
+
+        Args:
+            observations: An array, or the log's columns by name.
+            rewards: What the last actions earned. Only DT and QDT need them.
+            reset: True where a new episode starts with this observation.
+            executed: The actions really applied at the last step, if something overrode the policy.
+            masks: True for each discrete action that is allowed now.
+        """
+        scaled = self._scaling.observations(self._rows(self._task.observations.encode(observations)))
+        if not scaled.abs().max() < LARGEST_OBSERVATION:
+            raise StitchError("An observation is absurdly far from the logged ones. Check its units.")
+        time = self._time if reset is None else np.where(self._each("reset", reset, bool), 0, self._time)
+        last_actions = self._last_actions
+        if executed is not None:
+            last_actions = self._scaling.actions(self._rows(self._task.actions.encode(executed), "executed"))
+        step = Step(
+            observations=scaled,
+            last_actions=last_actions,
+            last_rewards=self._rewards(rewards, time),
+            time=self._rows(time),
+            allowed=None if masks is None else self._allowed(masks),
+            noise=self._rows(self._random.random((self.batch, self._actor.noise_size), dtype=np.float32)),
+        )
+        self._last_actions, self.memory = self._actor.act(step, self.memory)
+        self._time = time + 1
+        actions = self._scaling.unscale_actions(self._last_actions)
+        return self._task.actions.decode(actions.cpu().numpy())
+
+    def keep(self, rows: ArrayLike) -> None:
+        """Carry on with these rows of the batch only, as when the other episodes have ended."""
+        kept = np.arange(self.batch)[np.asarray(rows)]
+        self._time = self._time[kept]
+        self._last_actions = self._last_actions[kept]
+        self.memory = {name: tensor[kept] for name, tensor in self.memory.items()}
+
+    def _rows(self, array: NDArray[Any], name: str = "observations") -> Tensor:
+        if len(array) != self.batch:
+            raise StitchError(f"{name} has {len(array)} rows, but the agent's batch is {self.batch}.")
+        return torch.from_numpy(array.copy()).to(self._device)
+
+    def _each(self, name: str, values: ArrayLike, dtype: type) -> NDArray[Any]:
+        try:
+            return np.broadcast_to(np.ravel(values).astype(dtype), self.batch)
+        except (TypeError, ValueError):
+            raise StitchError(f"{name} must hold one value for each of the {self.batch} episodes.") from None
+
+    def _rewards(self, rewards: ArrayLike | None, time: NDArray[np.int64]) -> Tensor:
+        if rewards is None and self._actor.needs_rewards and time.any():
+            raise StitchError(
+                "This policy counts its target return down, so it needs the last step's rewards: "
+                "act(observations, rewards). EDT needs none."
+            )
+        values = np.where(time > 0, self._each("rewards", 0 if rewards is None else rewards, np.float32), 0)
+        if not np.isfinite(values).all():
+            raise StitchError("A reward is NaN or infinite.")
+        return self._rows(values) * self._scaling.reward_gain
+
+    def _allowed(self, masks: ArrayLike) -> Tensor:
+        if not isinstance(self._task.actions, DiscreteActions):
+            raise StitchError("Action masks are for discrete actions, and this policy's are continuous.")
+        allowed, labels = np.asarray(masks, dtype=bool), np.asarray(self._task.actions.labels)
+        if allowed.ndim == 2 and allowed.shape[1] != len(
+            labels
+        ):  # then it has a column for each action number
+            numbered = labels.dtype.kind == "i" and 0 <= labels[0] <= labels[-1] < allowed.shape[1]
+            allowed = allowed[:, labels] if numbered else allowed
+        if allowed.shape[1:] != labels.shape:
+            raise StitchError(
+                f"masks has shape {allowed.shape}. It needs a row for each episode, and a column for each action "
+                f"number or for each of {labels.tolist()}."
+            )
+        if not allowed.any(1).all():
+            raise StitchError(f"A mask allows none of the logged actions, {labels.tolist()}.")
+        return self._rows(allowed, "masks")

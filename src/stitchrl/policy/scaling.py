@@ -1,0 +1,53 @@
+"""Between the log's own units and the networks'."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from stitchrl.spaces import ContinuousActions, Task
+
+
+class Scaling(nn.Module):
+    """Observations are standardised, continuous actions span [-1, 1], and rewards are multiplied."""
+
+    observation_mean: Tensor
+    observation_gain: Tensor
+    reward_gain: Tensor
+    action_low: Tensor
+    action_high: Tensor
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.register_buffer("observation_mean", torch.zeros(task.observations.shape))
+        self.register_buffer("observation_gain", torch.ones(task.observations.shape))
+        self.register_buffer("reward_gain", torch.ones(()))
+        self.continuous = isinstance(task.actions, ContinuousActions)
+        if isinstance(task.actions, ContinuousActions):
+            self.register_buffer("action_low", torch.tensor(task.actions.low), persistent=False)
+            self.register_buffer("action_high", torch.tensor(task.actions.high), persistent=False)
+
+    def fit(self, observations: NDArray[Any], reward_size: float) -> None:
+        mean, spread = observations.mean(0, dtype=np.float64), observations.std(0, dtype=np.float64)
+        # A column that never moved beyond rounding taught nothing, so it must not sway an action.
+        moves = spread > 2 * np.finfo(np.float32).eps * np.abs(mean)
+        gain = np.divide(1, spread, out=np.zeros_like(spread), where=moves)
+        self.observation_mean.copy_(torch.from_numpy(mean))
+        self.observation_gain.copy_(torch.from_numpy(gain))
+        self.reward_gain.fill_(1 / (reward_size or 1))
+
+    def observations(self, observations: Tensor) -> Tensor:
+        return (observations - self.observation_mean) * self.observation_gain
+
+    def actions(self, actions: Tensor) -> Tensor:
+        if not self.continuous:
+            return actions
+        span = self.action_high - self.action_low
+        return torch.where(span > 0, 2 * (actions - self.action_low) / span - 1, 0)
+
+    def unscale_actions(self, actions: Tensor) -> Tensor:
+        if not self.continuous:
+            return actions
+        return torch.lerp(self.action_low, self.action_high, (actions + 1) / 2)

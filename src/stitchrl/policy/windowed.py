@@ -1,0 +1,64 @@
+"""The Decision Transformer's actor: a fixed window, conditioned on a return that counts down."""
+
+import torch
+from torch import Tensor, nn
+
+from stitchrl.nets.transformer import Transformer, TransformerConfig, causal_mask
+from stitchrl.policy.actor import Actor, Memory, Sizes, Step
+from stitchrl.policy.returns import ReturnRange
+
+
+class WindowedConfig(TransformerConfig):
+    target_return: float | None = None  # in the log's units; the best logged return by default
+
+
+class WindowedActor(Actor, kind="windowed"):
+    Config = WindowedConfig
+    adjustable = ("target_return",)
+    needs_rewards = True
+    config: WindowedConfig
+    best_return: Tensor
+
+    def __init__(self, sizes: Sizes, config: WindowedConfig) -> None:
+        super().__init__(sizes, config)
+        self.transformer = Transformer(config, **sizes.model_dump())
+        self.action_head = nn.Linear(config.width, sizes.actions)
+        self.returns = ReturnRange()
+        self.register_buffer("best_return", torch.zeros(()))
+
+    def forward(self, to_go: Tensor, observations: Tensor, actions: Tensor, timesteps: Tensor) -> Tensor:
+        """Windows [B, T, ...] in the order return, observation, action -> action outputs [B, T, A].
+
+        Padding goes at the end, where the causal mask hides it from every real step.
+        """
+        net, length = self.transformer, timesteps.shape[1]
+        tokens = [
+            net.embed(net.action, actions[:, :-1], timesteps[:, :-1]),
+            net.embed(net.to_go, self.returns.scale(to_go)[..., None], timesteps),
+            net.embed(net.observation, observations, timesteps),
+        ]
+        visible = causal_mask(length, timesteps.device)
+        return self.action_head(net(torch.cat(tokens, 1), visible, outputs=length))
+
+    def initial_memory(self, batch: int) -> Memory:
+        length = self.transformer.context
+        return {  # rings, indexed by the timestep modulo their length
+            "to_go": torch.zeros(batch, length),
+            "observations": torch.zeros(batch, length, self.sizes.observations),
+            "actions": self.blank_actions(batch, length),
+        }
+
+    def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
+        length, time = self.transformer.context, step.time
+        episodes = torch.arange(len(time), device=time.device)
+        now, before = (episodes, time % length), (episodes, (time - 1) % length)
+        target = self.best_return if self.config.target_return is None else self.config.target_return
+        memory["to_go"][now] = torch.where(time > 0, memory["to_go"][before] - step.last_rewards, target)
+        memory["observations"][now] = step.observations
+        memory["actions"][before] = step.last_actions
+
+        first = (time + 1 - length).clamp(min=0)
+        timesteps = first[:, None] + torch.arange(length, device=time.device)
+        window = {name: ring[episodes[:, None], timesteps % length] for name, ring in memory.items()}
+        outputs = self(**window, timesteps=timesteps)
+        return self.choose(outputs[episodes, time - first], step.allowed), memory
