@@ -6,17 +6,41 @@ from typing import TYPE_CHECKING, Any
 from stitchrl.errors import StitchError
 
 if TYPE_CHECKING:
+    from stitchrl.collection.collect import collect
     from stitchrl.data.audit import inspect
     from stitchrl.data.dataset import Dataset
     from stitchrl.data.load import load
+    from stitchrl.evaluation.evaluate import Evaluation, evaluate
+    from stitchrl.policy.agent import Agent
+    from stitchrl.policy.policy import Policy, load_policy
+    from stitchrl.training.train import train
 
-__all__ = ["Dataset", "StitchError", "inspect", "load"]
+__all__ = [
+    "Agent",
+    "Dataset",
+    "Evaluation",
+    "Policy",
+    "StitchError",
+    "collect",
+    "evaluate",
+    "inspect",
+    "load",
+    "load_policy",
+    "train",
+]
 
 # Names load on first use, so that reading a log never waits for PyTorch.
 _HOMES = {
+    "Agent": "policy.agent",
     "Dataset": "data.dataset",
+    "Evaluation": "evaluation.evaluate",
+    "Policy": "policy.policy",
+    "collect": "collection.collect",
+    "evaluate": "evaluation.evaluate",
     "inspect": "data.audit",
     "load": "data.load",
+    "load_policy": "policy.policy",
+    "train": "training.train",
 }
 
 

@@ -1,6 +1,7 @@
 """The command line. Every command is a thin call of a public function."""
 
 import sys
+from importlib import import_module
 
 from cyclopts import App, CycloptsError
 
@@ -8,7 +9,8 @@ from stitchrl.console import stderr
 from stitchrl.errors import StitchError
 
 app = App(name="stitchrl", help="Learn a decision policy from logs.", result_action="return_none")
-app.command("stitchrl.cli.inspect:inspect")
+for order, name in enumerate(["demo", "inspect", "train", "evaluate", "collect"]):
+    app.command(getattr(import_module(f"stitchrl.cli.{name}"), name), sort_key=order)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,0 +1,99 @@
+"""Attention Ensemble Mixture (Han, Afifi, Moungla and Marot 2025).
+
+An attention network weighs K Q heads for each transition. Total error is bounded by accumulated Bellman
+errors (Theorem 1), so a head with a large one counts for less.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from stitchrl.algos.dqn import QLearning, QSettings
+from stitchrl.algos.losses import backup, check_same_shape, huber, squared
+from stitchrl.algos.rem import mixed_backup
+from stitchrl.policy.ensemble import AttentionActor, AttentionConfig
+from stitchrl.training.method import Phase, Terms
+from stitchrl.training.registry import register
+from stitchrl.training.replay import Batch
+
+Penalty = Callable[[Tensor, Tensor], Tensor]
+
+
+class AEMSettings(QSettings, AttentionConfig):
+    backup: Literal["awbb", "wqf"] = "awbb"
+    penalty: Literal["huber", "squared"] = "huber"
+    kl_weight: NonNegativeFloat = 1.0
+    delay: PositiveInt = 2  # Q updates for each attention update
+    attention_lr: PositiveFloat = 3e-3
+
+
+def awbb(
+    batch: Batch, weights: Tensor, values: Tensor, next_values: Tensor, discount: float, penalty: Penalty
+) -> Tensor:
+    """Attention-weighted Bellman backups: each head takes its own maximum. -> the terms α_i·ℓ_i, [B, K]."""
+    check_same_shape(weights, values)
+    return weights * penalty(values, backup(batch, next_values.amax(-1), discount))
+
+
+def wqf(
+    batch: Batch, weights: Tensor, values: Tensor, next_values: Tensor, discount: float, penalty: Penalty
+) -> Tensor:
+    """The weighted Q function, Appendix B's ablation: the maximum follows the weighting. -> [B, 1]."""
+    return penalty(*mixed_backup(batch, weights, values, next_values, discount))[:, None]
+
+
+def log_ideal_attention(errors: Tensor) -> Tensor:
+    """Bellman errors [B, K] -> log p, where p_i ∝ 1/|δ_i|."""
+    return errors.abs().clamp(min=1e-6).log().neg().log_softmax(1)
+
+
+def kl_divergence(log_weights: Tensor, log_ideal: Tensor) -> Tensor:
+    """KL(α ‖ p): [B, K], [B, K] -> [B]."""
+    check_same_shape(log_weights, log_ideal)
+    return (log_weights.exp() * (log_weights - log_ideal)).sum(1)
+
+
+@register("aem", AEMSettings, "discrete")
+class AEM(QLearning):
+    paper = dict(QLearning.paper, independent=True, attention_hidden=(256, 128))
+    Actor = AttentionActor
+    settings: AEMSettings
+    actor: AttentionActor
+
+    def phases(self) -> list[Phase]:
+        settings = self.settings
+        return [
+            Phase(self.loss, [self.actor.q]),
+            Phase(
+                self.attention_loss, [self.actor.attention], lr=settings.attention_lr, period=settings.delay
+            ),
+        ]
+
+    def loss(self, batch: Batch) -> Terms:
+        values, next_values = self.values(batch), self.next_values(batch)
+        log_weights = self.actor.log_attention(
+            batch.observations, batch.actions, batch.next_observations, next_values
+        )
+        self.seen = log_weights, values.detach(), next_values  # for this update's attention phase
+        bellman = self.bellman(batch, log_weights.detach().exp(), values, next_values)
+        return {"bellman": bellman, "value": values.detach().mean()}
+
+    def attention_loss(self, batch: Batch) -> Terms:
+        """Alone, the weighted error would put all attention on one head. The KL term spreads it."""
+        log_weights, values, next_values = self.seen
+        errors = values - backup(batch, next_values.amax(-1), self.settings.discount)
+        with torch.no_grad():
+            entropy = -(log_weights.exp() * log_weights).sum(1).mean()
+        return {
+            "attention": self.bellman(batch, log_weights.exp(), values, next_values),
+            "kl": self.settings.kl_weight * kl_divergence(log_weights, log_ideal_attention(errors)).mean(),
+            "attention_entropy": entropy,
+        }
+
+    def bellman(self, batch: Batch, weights: Tensor, values: Tensor, next_values: Tensor) -> Tensor:
+        terms = awbb if self.settings.backup == "awbb" else wqf
+        penalty = huber if self.settings.penalty == "huber" else squared
+        return terms(batch, weights, values, next_values, self.settings.discount, penalty).sum(1).mean()

@@ -1,0 +1,47 @@
+"""Behaviour cloning, of the whole log or of its best episodes (percent-BC)."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from stitchrl.algos.losses import imitation
+from stitchrl.policy.feedforward import DirectActor, DirectConfig
+from stitchrl.training.method import Method, Phase, Settings, Terms
+from stitchrl.training.registry import register
+from stitchrl.training.replay import Batch, Replay
+from stitchrl.training.returns import returns_to_go
+
+
+class BCSettings(Settings, DirectConfig):
+    steps: PositiveInt = 20_000
+    top_percent: Annotated[float, Field(gt=0, le=100)] = 100.0  # of the episodes, by return
+
+
+def best_steps(replay: Replay, percent: float) -> Tensor:
+    """The rows of the best `percent` of the episodes."""
+    first, _ = replay.episode_bounds()
+    ranking = returns_to_go(replay)[first].argsort(descending=True, stable=True)
+    best, steps = first[ranking[: math.ceil(len(first) * percent / 100)]], replay.steps()
+    return steps[torch.isin(steps - replay.timesteps[steps], best)]
+
+
+@register("bc", BCSettings)
+class BC(Method):
+    paper = dict(steps=1_000_000, lr=3e-4, schedule="constant")
+
+    def __init__(self, replay: Replay, settings: BCSettings) -> None:
+        super().__init__(replay, settings)
+        self.actor = DirectActor(replay.sizes, settings)
+        self.rows = best_steps(replay, settings.top_percent)
+
+    def sample(self) -> Batch:
+        return self.replay.sample(self.settings.batch_size, self.rows)
+
+    def phases(self) -> list[Phase]:
+        return [Phase(self.loss, [self.actor])]
+
+    def loss(self, batch: Batch) -> Terms:
+        return {"action": imitation(self.actor(batch.observations), batch.actions, batch.allowed).mean()}

@@ -1,0 +1,46 @@
+"""Discrete batch-constrained Q-learning (Fujimoto et al. 2019): Q-learning among the likely actions only."""
+
+import torch
+from pydantic import NonNegativeFloat
+
+from stitchrl.algos.dqn import DQNSettings, QLearning
+from stitchrl.algos.losses import backup, huber, imitation, taken
+from stitchrl.policy.ensemble import ConstrainedActor, ConstrainedConfig
+from stitchrl.training.method import Phase, Terms
+from stitchrl.training.registry import register
+from stitchrl.training.replay import Batch
+
+
+class BCQSettings(DQNSettings, ConstrainedConfig):
+    logit_penalty: NonNegativeFloat = 0.01
+
+
+@register("bcq", BCQSettings, "discrete")
+class BCQ(QLearning):
+    paper = dict(
+        QLearning.paper,
+        steps=1_000_000,
+        hidden=(256, 256),
+        lr=3e-4,
+        batch_size=64,
+        target_period=1,
+        target_rate=0.005,
+    )
+    Actor = ConstrainedActor
+    settings: BCQSettings
+    actor: ConstrainedActor
+
+    def phases(self) -> list[Phase]:
+        return [Phase(self.loss, [self.actor])]
+
+    def loss(self, batch: Batch) -> Terms:
+        with torch.no_grad():
+            best = self.actor.best(batch.next_observations, batch.next_allowed)
+            targets = backup(batch, taken(self.next_values(batch), best), self.settings.discount)
+        logits = self.actor.imitation(batch.observations)
+        return {
+            "bellman": huber(self.values(batch), targets).mean(),
+            "imitation": imitation(logits, batch.actions, batch.allowed).mean(),
+            "logits": self.settings.logit_penalty * logits.square().mean(),
+            "value": targets.mean(),
+        }

@@ -1,0 +1,83 @@
+"""Conservative Q-learning (Kumar et al. 2020): push down the values of actions that the log does not show."""
+
+import math
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from stitchrl.algos.dqn import DQNSettings, QLearning
+from stitchrl.algos.losses import backup, check_same_shape, huber, taken
+from stitchrl.algos.sac import SAC, SACSettings
+from stitchrl.policy.actor import forbid
+from stitchrl.training.method import Terms
+from stitchrl.training.registry import register
+from stitchrl.training.replay import Batch
+
+
+def conservative_gap(candidates: Tensor, logged: Tensor) -> Tensor:
+    """How far the soft maximum over candidates [..., N] exceeds the logged action's value [...]."""
+    check_same_shape(candidates[..., 0], logged)
+    return candidates.logsumexp(-1) - logged
+
+
+class CQLSettings(SACSettings):
+    steps: PositiveInt = 20_000
+    actor_lr: PositiveFloat | None = 3e-4
+    entropy_backup: bool = False
+    alpha: NonNegativeFloat = 2.0
+    samples: PositiveInt = 3  # actions from each of the three proposals
+
+
+@register("cql", CQLSettings, "continuous")
+class CQL(SAC):
+    paper = dict(
+        steps=1_000_000,
+        hidden=(256, 256, 256),
+        lr=3e-4,
+        actor_lr=3e-5,
+        schedule="constant",
+        alpha=10.0,
+        samples=10,
+        reward_scaling="none",
+    )
+    settings: CQLSettings
+
+    def critic_loss(self, batch: Batch) -> Terms:
+        actions, log_densities = self.proposals(batch)
+        values = self.critics(batch.observations, torch.cat([batch.actions[None], actions]))  # [2, 1 + N, B]
+        gap = conservative_gap((values[:, 1:] - log_densities).mT, values[:, 0])
+        return self.bellman(batch, values[:, 0]) | {"conservative": self.settings.alpha * gap.mean(1).sum()}
+
+    @torch.no_grad()
+    def proposals(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Uniform actions, and the policy's at s and at s′: [N, B, A], with their log densities [N, B]."""
+        count = self.settings.samples
+        here, log_here = self.draw(batch.observations, count)
+        there, log_there = self.draw(batch.next_observations, count)
+        uniform = 2 * torch.rand_like(here) - 1
+        log_uniform = torch.full_like(log_here, here.shape[-1] * math.log(0.5))
+        return torch.cat([uniform, here, there]), torch.cat([log_uniform, log_here, log_there])
+
+
+class DiscreteCQLSettings(DQNSettings):
+    alpha: NonNegativeFloat = 1.0
+
+
+@register("cql", DiscreteCQLSettings, "discrete")
+class DiscreteCQL(QLearning):
+    paper = dict(QLearning.paper, steps=1_000_000, lr=6.25e-5, batch_size=32, target_period=8000, alpha=1.0)
+    settings: DiscreteCQLSettings
+
+    def loss(self, batch: Batch) -> Terms:
+        with torch.no_grad():  # double Q: the online network chooses, and the target values
+            best = self.actor.choose(self.actor.q(batch.next_observations)[:, 0], batch.next_allowed)
+            targets = backup(batch, taken(self.next_values(batch), best), self.settings.discount)
+        values = self.actor.q(batch.observations)
+        logged = taken(values, batch.actions)
+        return {
+            "bellman": huber(logged, targets).mean(),
+            "conservative": self.settings.alpha
+            * conservative_gap(forbid(values, batch.allowed), logged).mean(),
+            "value": targets.mean(),
+        }

@@ -1,0 +1,53 @@
+"""Decision Transformer (Chen et al. 2021): imitate the log, given the return that each action went on to earn."""
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from stitchrl.algos.losses import imitation, masked_mean
+from stitchrl.policy.windowed import WindowedActor, WindowedConfig
+from stitchrl.training.method import Method, Phase, Settings, Terms
+from stitchrl.training.registry import register
+from stitchrl.training.replay import Replay
+from stitchrl.training.windows import Window, Windows
+
+
+class SequenceSettings(Settings):
+    steps: PositiveInt = 12_000
+    batch_size: PositiveInt = 64
+    lr: PositiveFloat = 2e-3
+    warmup: NonNegativeInt = 500
+    weight_decay: NonNegativeFloat = 1e-4
+    clip: PositiveFloat | None = 0.25
+
+
+class DTSettings(SequenceSettings, WindowedConfig):
+    pass
+
+
+@register("dt", DTSettings)
+class DT(Method):
+    paper = dict(
+        steps=100_000, layers=3, width=128, heads=1, dropout=0.1, lr=1e-4, schedule="constant", warmup=10_000
+    )
+    actor: WindowedActor
+
+    def __init__(self, replay: Replay, settings: DTSettings) -> None:
+        super().__init__(replay, settings)
+        self.actor = WindowedActor(replay.sizes, settings)
+        self.windows = Windows(replay, self.actor.transformer.context)
+        self.fit_returns(self.windows.to_go)
+
+    def fit_returns(self, to_go: Tensor) -> None:
+        first, _ = self.replay.episode_bounds()
+        self.actor.returns.fit(to_go[self.windows.steps])
+        self.actor.best_return.copy_(to_go[first].max())
+
+    def sample(self) -> Window:
+        return self.windows.sample(self.settings.batch_size)
+
+    def phases(self) -> list[Phase]:
+        return [Phase(self.loss, [self.actor])]
+
+    def loss(self, window: Window) -> Terms:
+        outputs = self.actor(window.to_go, window.observations, window.actions, window.timesteps)
+        return {"action": masked_mean(imitation(outputs, window.actions, window.allowed), window.valid)}

@@ -1,0 +1,85 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine 2022): value only logged actions, and imitate the good ones."""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from stitchrl.algos.losses import backup, check_same_shape, expectile, imitation, taken, twin_error
+from stitchrl.nets.critics import Critics
+from stitchrl.nets.mlp import mlp
+from stitchrl.policy.feedforward import DirectActor, DirectConfig, normal_log_density
+from stitchrl.settings import InnerFraction
+from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
+from stitchrl.training.registry import register
+from stitchrl.training.replay import Batch, Replay
+
+
+class IQLSettings(CriticSettings, DirectConfig):
+    expectile: InnerFraction = 0.7  # τ
+    beta: NonNegativeFloat = 3.0
+    max_weight: PositiveFloat = 100.0
+
+
+def advantage_weighted(costs: Tensor, advantages: Tensor, beta: float, max_weight: float) -> Tensor:
+    """The actor's loss: [B], [B] -> a scalar."""
+    check_same_shape(costs, advantages)
+    return ((beta * advantages).exp().clamp(max=max_weight) * costs).mean()
+
+
+class DiscreteCritics(nn.Module):
+    """Twin critics with one output for each action, read at the given one: [B, D], [B] -> [2, B]."""
+
+    def __init__(self, observations: int, actions: int, hidden: tuple[int, ...]) -> None:
+        super().__init__()
+        self.net = mlp(observations, hidden, actions, members=2)
+
+    def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
+        return taken(self.net(observations), actions.expand(2, -1))
+
+
+@register("iql", IQLSettings)
+class IQL(Method):
+    paper = dict(steps=1_000_000, hidden=(256, 256), lr=3e-4, schedule="constant", reward_scaling="returns")
+    settings: IQLSettings
+
+    def __init__(self, replay: Replay, settings: IQLSettings) -> None:
+        super().__init__(replay, settings)
+        sizes = replay.sizes
+        self.actor = DirectActor(sizes, settings)
+        self.spread = nn.ParameterDict({} if sizes.discrete else {"log_std": torch.zeros(sizes.actions)})
+        self.value = mlp(sizes.observations, settings.hidden, 1)
+        kind = DiscreteCritics if sizes.discrete else Critics
+        self.critics = kind(sizes.observations, sizes.actions, settings.hidden)
+        self.target = frozen_copy(self.critics)
+
+    def phases(self) -> list[Phase]:
+        return [
+            Phase(self.critic_loss, [self.value, self.critics]),
+            Phase(self.actor_loss, [self.actor, self.spread], lr=self.settings.actor_lr, schedule="cosine"),
+        ]
+
+    def syncs(self) -> list[Sync]:
+        return [Sync(self.critics, self.target, self.settings.target_rate)]
+
+    def critic_loss(self, batch: Batch) -> Terms:
+        with torch.no_grad():
+            logged = self.target(batch.observations, batch.actions).amin(0)
+            targets = backup(batch, self.value(batch.next_observations)[:, 0], self.settings.discount)
+        values = self.value(batch.observations)[:, 0]
+        self.advantages = logged - values.detach()  # for this update's actor phase
+        return {
+            "expectile": expectile(values, logged, self.settings.expectile).mean(),
+            "bellman": twin_error(self.critics(batch.observations, batch.actions), targets),
+            "value": targets.mean(),
+        }
+
+    def actor_loss(self, batch: Batch) -> Terms:
+        outputs = self.actor(batch.observations)
+        if self.replay.sizes.discrete:
+            costs = imitation(outputs, batch.actions, batch.allowed)
+        else:
+            log_std = self.spread["log_std"].clamp(-5, 2)
+            costs = -normal_log_density((batch.actions - outputs.tanh()) / log_std.exp(), log_std).sum(1)
+        return {
+            "actor": advantage_weighted(costs, self.advantages, self.settings.beta, self.settings.max_weight)
+        }

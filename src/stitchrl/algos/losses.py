@@ -1,0 +1,62 @@
+"""Losses that several methods share. Each checks shapes: [B] minus [B, 1] would silently be [B, B]."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stitchrl.policy.actor import forbid
+from stitchrl.training.replay import Batch
+
+
+def check_same_shape(first: Tensor, second: Tensor) -> None:
+    assert first.shape == second.shape, f"{tuple(first.shape)} against {tuple(second.shape)}"
+
+
+def squared(predictions: Tensor, targets: Tensor) -> Tensor:
+    check_same_shape(predictions, targets)
+    return F.mse_loss(predictions, targets, reduction="none")
+
+
+def huber(predictions: Tensor, targets: Tensor) -> Tensor:
+    check_same_shape(predictions, targets)
+    return F.huber_loss(predictions, targets, reduction="none")
+
+
+def expectile(predictions: Tensor, targets: Tensor, level: float) -> Tensor:
+    """A level above 0.5 pulls the predictions towards the high targets."""
+    return torch.where(targets > predictions, level, 1 - level) * squared(predictions, targets)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """[..., N], [...] -> [...]."""
+    return -taken(logits.log_softmax(-1), labels)
+
+
+def imitation(outputs: Tensor, actions: Tensor, allowed: Tensor | None) -> Tensor:
+    """An action head's outputs [..., A] against the logged actions -> [...]."""
+    if actions.is_floating_point():
+        return squared(outputs.tanh(), actions).mean(-1)
+    return cross_entropy(forbid(outputs, allowed), actions)
+
+
+def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
+    check_same_shape(values, valid)
+    return (values * valid).sum() / valid.sum().clamp(min=1)
+
+
+def taken(values: Tensor, actions: Tensor) -> Tensor:
+    """Each row's value of its action: [B, A], [B] -> [B], or for K heads [B, K, A], [B] -> [B, K]."""
+    indices = actions.reshape(*actions.shape, *[1] * (values.ndim - actions.ndim))
+    return values.gather(-1, indices.expand(*values.shape[:-1], 1))[..., 0]
+
+
+def backup(batch: Batch, next_values: Tensor, discount: float) -> Tensor:
+    """r + γ(1 − d)·v′, for next values [B] or [B, K]."""
+    shape = (len(batch.rewards), *[1] * (next_values.ndim - 1))
+    assert len(next_values) == shape[0]
+    return torch.addcmul(batch.rewards.view(shape), batch.continues.view(shape), next_values, value=discount)
+
+
+def twin_error(values: Tensor, targets: Tensor) -> Tensor:
+    """The sum of the critics' mean squared errors: [2, B], [B] -> a scalar."""
+    return squared(values, targets.expand(len(values), -1)).mean(1).sum()

@@ -1,0 +1,83 @@
+"""TD3+BC (Fujimoto and Gu 2021): TD3, with the actor held near the logged actions."""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from stitchrl.algos.losses import backup, squared, twin_error
+from stitchrl.nets.critics import Critics
+from stitchrl.policy.feedforward import DirectActor, DirectConfig
+from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
+from stitchrl.training.registry import register
+from stitchrl.training.replay import Batch, Replay
+
+
+class TD3Settings(CriticSettings, DirectConfig):
+    layer_norm: bool = True  # in the critics
+    target_noise: NonNegativeFloat = 0.2
+    noise_clip: NonNegativeFloat = 0.5
+    delay: PositiveInt = 2  # critic updates for each update of the actor and the targets
+
+
+def relative_value(values: Tensor) -> Tensor:
+    """Mean Q over mean |Q|, which frees the balance with imitation from the rewards' scale."""
+    return values.mean() / values.detach().abs().mean().clamp(min=1e-6)
+
+
+class TD3(Method):
+    """Twin critics, a smoothed target action and a delayed actor. Each variant gives its own `actor_loss`."""
+
+    settings: TD3Settings
+
+    def __init__(self, replay: Replay, settings: TD3Settings) -> None:
+        super().__init__(replay, settings)
+        sizes = replay.sizes
+        self.actor = DirectActor(sizes, settings)
+        self.critics = Critics(sizes.observations, sizes.actions, settings.hidden, settings.layer_norm)
+        self.target_actor, self.target = frozen_copy(self.actor), frozen_copy(self.critics)
+
+    def phases(self) -> list[Phase]:
+        return [
+            Phase(self.critic_loss, [self.critics]),
+            Phase(self.actor_loss, [self.actor], lr=self.settings.actor_lr, period=self.settings.delay),
+        ]
+
+    def syncs(self) -> list[Sync]:
+        rate, period = self.settings.target_rate, self.settings.delay
+        return [
+            Sync(self.critics, self.target, rate, period),
+            Sync(self.actor, self.target_actor, rate, period),
+        ]
+
+    def critic_loss(self, batch: Batch) -> Terms:
+        settings = self.settings
+        with torch.no_grad():
+            noise = settings.target_noise * torch.randn_like(batch.actions)
+            noise = noise.clamp(-settings.noise_clip, settings.noise_clip)
+            next_actions = (self.target_actor(batch.next_observations).tanh() + noise).clamp(-1, 1)
+            targets = backup(batch, self.next_value(batch, next_actions), settings.discount)
+        values = self.critics(batch.observations, batch.actions)
+        return {"bellman": twin_error(values, targets), "value": targets.mean()}
+
+    def next_value(self, batch: Batch, next_actions: Tensor) -> Tensor:
+        return self.target(batch.next_observations, next_actions).amin(0)
+
+    def actor_loss(self, batch: Batch) -> Terms:
+        raise NotImplementedError
+
+
+class TD3BCSettings(TD3Settings):
+    alpha: NonNegativeFloat = 2.5  # the weight of value against imitation
+
+
+@register("td3bc", TD3BCSettings, "continuous")
+class TD3BC(TD3):
+    paper = dict(steps=1_000_000, lr=3e-4, schedule="constant", layer_norm=False, reward_scaling="none")
+    settings: TD3BCSettings
+
+    def actor_loss(self, batch: Batch) -> Terms:
+        actions = self.actor(batch.observations).tanh()
+        return {
+            "actor": -self.settings.alpha * relative_value(self.critics(batch.observations, actions)[0]),
+            "imitation": squared(actions, batch.actions).mean(),
+        }

@@ -1,0 +1,46 @@
+from stitchrl.cli.options import Assignments, keywords
+from stitchrl.console import stderr
+
+
+def collect(
+    env: str,
+    /,
+    *,
+    out: str,
+    quality: str | None = None,
+    policy: str | None = None,
+    steps: int = 50_000,
+    seed: int = 0,
+    noise: float = 0.0,
+    learner_steps: int = 50_000,
+    settings: Assignments = (),
+) -> None:
+    """Make a log in a simulator. The same command again resumes an interrupted one.
+
+    Args:
+        env: A Gymnasium id.
+        out: The log's folder, in Minari's form.
+        quality: random, medium-replay (the default), medium or expert. The last three train DQN or SAC online.
+        policy: A run to play, in place of a quality.
+        steps: The log's length.
+        seed: Equal seeds give equal logs.
+        noise: The share of actions that are replaced by random ones.
+        learner_steps: How long the learner trains before it plays a medium or expert log.
+        settings: A setting of the learner, or an acting setting of the run, as KEY=VALUE. May be repeated.
+    """
+    from stitchrl.collection.collect import collect
+
+    data = collect(
+        env,
+        out,
+        quality=quality,
+        policy=policy,
+        steps=steps,
+        seed=seed,
+        noise=noise,
+        learner_steps=learner_steps,
+        **keywords(settings, collect),
+    )
+    stderr.print(
+        f"{out}: {data.steps:,} steps in {data.episodes:,} episodes, mean return {data.returns.mean():.6g}"
+    )

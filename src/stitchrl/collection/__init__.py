@@ -1,0 +1,1 @@
+"""Making logs in a simulator."""

@@ -1,0 +1,184 @@
+"""`collect`: a log from random actions, a policy, a function or an online learner."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stitchrl.collection.online import (
+    OnlineDQNSettings,
+    OnlineLearner,
+    OnlineSACSettings,
+    OnlineSettings,
+    steps_to_medium,
+)
+from stitchrl.collection.players import Behaviour, NoisyPlayer
+from stitchrl.collection.recording import Recording, task_of
+from stitchrl.console import progress_bar
+from stitchrl.data.dataset import Dataset
+from stitchrl.data.load import load
+from stitchrl.envs.make import Env, MakeEnv, open_envs, step_limit
+from stitchrl.envs.play import play
+from stitchrl.errors import StitchError, check_at_least, choices
+from stitchrl.policy.policy import Policy, load_policy
+from stitchrl.settings import parse
+from stitchrl.training.device import seeded
+from stitchrl.training.loop import Loop, SaveTimer, deferred_interrupt
+from stitchrl.training.run import open_run
+
+QUALITIES = ("random", "medium-replay", "medium", "expert")
+PARALLEL = 16  # episodes that a policy plays at once
+
+
+def collect(
+    env: str | MakeEnv,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    quality: str | None = None,
+    policy: Policy | str | os.PathLike[str] | Callable[[Any], Any] | None = None,
+    steps: int = 50_000,
+    seed: int = 0,
+    noise: float = 0.0,
+    learner_steps: int = 50_000,
+    quiet: bool = False,
+    **settings: Any,
+) -> Dataset:
+    """Make a log of exactly `steps` steps.
+
+    Args:
+        env: A Gymnasium id, or a function that makes an environment.
+        out: A folder to save the log in as it grows. The same call again resumes there.
+        quality: "random"; "medium-replay" (the default), all that an online DQN or SAC sees while it learns;
+            "expert", that learner's play after `learner_steps`; or "medium", its play a third of the way there.
+        policy: In place of a quality: a policy, a run's folder, or a function from an observation to an action.
+        steps: The log's length.
+        seed: Equal seeds give equal logs.
+        noise: The share of actions that are replaced by random ones. Not for "medium-replay".
+        learner_steps: For "medium" and "expert".
+        quiet: Show no progress.
+        settings: The learner's settings, or the policy's acting settings.
+    """
+    check_at_least(1, steps=steps, learner_steps=learner_steps)
+    check_at_least(0, seed=seed)
+    quality = _check_source(quality, policy, noise)
+    behaviour = load_policy(policy) if isinstance(policy, str | os.PathLike) else policy
+    if isinstance(behaviour, Policy):
+        behaviour, settings = behaviour.adjust(**settings), {}
+    learns = quality not in (None, "random")
+    if settings and not learns:
+        raise StitchError(f"There is no learner or run here to take the setting {next(iter(settings))!r}.")
+
+    with ExitStack() as stack:
+        plays_policy = isinstance(behaviour, Policy) or quality in ("medium", "expert")
+        fitted = behaviour.task if isinstance(behaviour, Policy) else None
+        environment, envs = stack.enter_context(open_envs(env, PARALLEL if plays_policy else 1, fitted))
+        task = task_of(envs[0], environment)
+        recipe: dict[str, Any] = {
+            "env": environment and environment.model_dump(mode="json"),
+            "source": quality or _name(behaviour),
+            "steps": int(steps),
+            "seed": int(seed),
+            "noise": float(noise),
+        }
+        if learns:
+            kind = OnlineDQNSettings if task.actions.kind == "discrete" else OnlineSACSettings
+            length = steps if quality == "medium-replay" else learner_steps
+            learner_settings: Any = parse(kind, settings | {"steps": length}, "the online learner")
+            recipe["learner"] = learner_settings.model_dump(mode="json")
+
+        path = None if out is None else Path(out).expanduser().resolve()
+        repeatable = environment is not None and not callable(behaviour)
+        work = stack.enter_context(_workshop(path, recipe, repeatable))
+        log = Recording(task, steps, recipe, path)
+        if learns and log.room:
+            history = (
+                log if quality == "medium-replay" else Recording(task, length, {}, work and work / "history")
+            )
+            loop = Loop(work, quiet=quiet)
+            # Its episodes' seeds lie clear of those of the log that it then plays.
+            learner_seed = seed if history is log else seed + 2**32
+            behaviour = _learn(loop, "learner", envs[0], history, learner_settings, learner_seed)
+            if quality == "medium":  # the same seed repeats the same learning, to stop earlier
+                earlier = learner_settings.model_copy(update={"steps": steps_to_medium(history.dataset())})
+                behaviour = _learn(loop, "medium", envs[0], history, earlier, learner_seed)
+            noise = max(noise, learner_settings.final_noise)
+        _record(log, envs, behaviour, seed, noise, quiet)
+        return log.dataset()
+
+
+def _check_source(quality: str | None, policy: object, noise: float) -> str | None:
+    if quality is not None and policy is not None:
+        raise StitchError("Give a quality or a policy, not both.")
+    if quality is None and policy is None:
+        quality = "medium-replay"
+    if quality is not None and quality not in QUALITIES:
+        raise StitchError(f"There is no quality {quality!r}. {choices(quality, QUALITIES)}")
+    if not 0 <= noise <= 1:
+        raise StitchError(f"noise is a share from 0 to 1, not {noise}.")
+    if noise and quality == "medium-replay":
+        raise StitchError("A medium-replay log has its learner's own noise. Set final_noise to change that.")
+    return quality
+
+
+def _name(behaviour: Behaviour) -> str:
+    if not isinstance(behaviour, Policy):
+        return f"function {getattr(behaviour, '__qualname__', type(behaviour).__name__)}"
+    digest = hashlib.sha256(behaviour.actor.config.model_dump_json().encode())
+    for weight in behaviour.weights().state_dict().values():
+        digest.update(np.ascontiguousarray(weight.cpu()).data)
+    return f"{behaviour.origin.algo} policy {digest.hexdigest()[:16]}"
+
+
+@contextmanager
+def _workshop(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> Iterator[Path | None]:
+    """Check that `path` is free or holds this very log, and yield a folder that lasts until the log is whole."""
+    if path is None:
+        yield None
+        return
+    if path.is_file() or (path.exists() and any(path.iterdir())):
+        earlier = load(path).recipe if (path / "data").is_dir() else {}
+        if changed := [key for key in recipe if earlier.get(key) != recipe[key]]:
+            what = f"a log with another {changed[0]}" if earlier else "something that `collect` did not make"
+            raise StitchError(f"{path} holds {what}. Choose another --out.")
+        if not repeatable:
+            raise StitchError(f"{path} holds a log that a Python function shaped, so it cannot be resumed.")
+    work = path.with_name(f"{path.name}.unfinished")
+    with open_run(work, identity=recipe, settings={"steps": recipe["steps"]}, notes={}):
+        yield work
+    shutil.rmtree(work)
+
+
+def _learn(
+    loop: Loop, stage: str, env: Env, history: Recording, settings: OnlineSettings, seed: int
+) -> Policy:
+    with seeded(seed, torch.device("cpu")):
+        learner = OnlineLearner(env, history, settings, seed)
+        loop.fit(stage, learner, lambda _: history.save())
+    return learner.policy()
+
+
+def _record(
+    log: Recording, envs: list[Env], behaviour: Behaviour, seed: int, noise: float, quiet: bool
+) -> None:
+    if not log.room:
+        return
+    timer = SaveTimer()
+    with deferred_interrupt() as interrupt, progress_bar("collect", log.steps, log.length, quiet) as show:
+        try:
+            while log.room and not interrupt.is_set():
+                seeds = range(seed + len(log.episodes), seed + len(log.episodes) + len(envs))
+                player = NoisyPlayer(behaviour, envs[0].action_space, len(envs), seeds[0], noise)
+                for episode in play(envs, player, seeds, min(step_limit(envs[0]), log.room), record=True):
+                    log.add(episode)
+                show(log.steps)
+                timer.when_due(log.save)
+        finally:  # whatever stopped it, the whole episodes are worth keeping
+            log.save()
+    if interrupt.is_set():
+        raise KeyboardInterrupt

@@ -1,0 +1,77 @@
+"""Who acts while a log is made."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete, Space
+from numpy.typing import NDArray
+
+from stitchrl.errors import StitchError
+from stitchrl.policy.policy import Policy
+
+Behaviour = Policy | Callable[[Any], Any] | None
+LONGEST_HOLD = 100
+
+
+class NoisyPlayer:
+    """A policy, a function of one observation, or nobody, overridden by random actions.
+
+    A share `noise` of the decisions are random. With `hold`, a random action lasts for a heavy-tailed number of
+    steps (εz-greedy, Dabney et al. 2021), which reaches states that step-by-step dithering never does.
+    """
+
+    def __init__(
+        self, behaviour: Behaviour, space: Space[Any], batch: int, seed: int, noise: float, hold: bool = False
+    ) -> None:
+        self.behaviour, self.noise, self.hold = behaviour, 1.0 if behaviour is None else noise, hold
+        self.agent = behaviour.start(batch, seed) if isinstance(behaviour, Policy) else None
+        # Not `seed` itself, which the environment and the agent draw from.
+        self.random = np.random.default_rng([seed, 1])
+        self.space = copy.deepcopy(space)
+        self.space.seed(int(self.random.integers(2**31)))
+        self.held = np.zeros(batch, dtype=np.int64)  # steps for which each row's random action still stands
+        self.last = np.zeros((batch, *(space.shape or ())), dtype=space.dtype)
+        self.executed: NDArray[Any] | None = None
+
+    def act(self, observations: list[Any], rewards: list[float], *, masks: Any) -> NDArray[Any]:
+        chosen = self._choose(observations, rewards, masks)
+        actions = chosen.copy()
+        for row, mask in enumerate([None] * len(actions) if masks is None else masks):
+            if self.held[row] and (mask is None or mask[self.last[row] - getattr(self.space, "start", 0)]):
+                self.held[row] -= 1
+                actions[row] = self.last[row]
+            elif self.random.random() < self.noise:
+                self.held[row] = min(self.random.zipf(2), LONGEST_HOLD) - 1 if self.hold else 0
+                actions[row] = self.space.sample(None if mask is None else mask.astype(np.int8))
+        self.last = self.executed = actions
+        if isinstance(self.behaviour, Policy) and self.behaviour.task.actions.kind == "discrete":
+            # A policy cannot be told of an action that its own log never had.
+            self.executed = np.where(np.isin(actions, self.behaviour.task.actions.labels), actions, chosen)
+        return actions
+
+    def keep(self, rows: list[int]) -> None:
+        self.held, self.last = self.held[rows], self.last[rows]
+        if self.agent and self.executed is not None:
+            self.agent.keep(rows)
+            self.executed = self.executed[rows]
+
+    def _choose(self, observations: list[Any], rewards: list[float], masks: Any) -> NDArray[Any]:
+        if self.agent:
+            actions = self.agent.act(observations, rewards, executed=self.executed, masks=masks)
+            return actions.reshape(self.last.shape).astype(self.last.dtype)
+        if callable(self.behaviour):
+            return np.stack([self._checked(self.behaviour(observation)) for observation in observations])
+        return self.last
+
+    def _checked(self, answer: Any) -> NDArray[Any]:
+        try:
+            action = np.asarray(answer, dtype=self.last.dtype).reshape(self.last.shape[1:])
+            # Continuous actions may pass their bounds: environments clip them.
+            discrete = isinstance(self.space, Discrete)
+            if (action == answer and self.space.contains(action)) if discrete else np.isfinite(action).all():
+                return action
+        except (TypeError, ValueError):
+            pass
+        raise StitchError(f"The policy answered {answer!r}, which is not an action of {self.space}.")

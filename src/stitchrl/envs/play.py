@@ -1,0 +1,73 @@
+"""Playing episodes side by side. Evaluation and log collection both stand on this."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from gymnasium.spaces import Box
+from numpy.typing import NDArray
+
+from stitchrl.envs.make import Env
+
+
+class Player(Protocol):
+    """The part of `Agent` that playing needs."""
+
+    def act(self, observations: list[Any], rewards: list[float], *, masks: Any) -> NDArray[Any]: ...
+
+    def keep(self, rows: list[int]) -> None: ...
+
+
+@dataclass
+class Episode:
+    observations: list[Any] = field(default_factory=list)  # one more than the actions
+    masks: list[Any] = field(default_factory=list)  # likewise, where the environment gives `action_mask`
+    actions: list[Any] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    terminated: bool = False
+    truncated: bool = False  # by the environment. With neither flag, `max_steps` cut the episode
+
+    def see(self, observation: Any, info: dict[str, Any], record: bool) -> None:
+        if record:  # an environment may reuse its arrays
+            observation = copy.deepcopy(observation)
+        else:
+            del self.observations[:], self.masks[:]
+        self.observations.append(observation)
+        if "action_mask" in info:
+            self.masks.append(np.array(info["action_mask"], dtype=bool))
+
+
+def play(
+    envs: Sequence[Env], player: Player, seeds: Sequence[int], max_steps: int, record: bool = False
+) -> list[Episode]:
+    """One episode for each seed. Ended ones leave the batch. Without `record`, past observations are dropped."""
+    action_space, episodes = envs[0].action_space, [Episode() for _ in seeds]
+    running = list(zip(envs, episodes, strict=False))
+    for (env, episode), seed in zip(running, seeds, strict=True):
+        episode.see(*env.reset(seed=seed), record)
+
+    for _ in range(max_steps):
+        actions = player.act(
+            [episode.observations[-1] for _, episode in running],
+            [episode.rewards[-1] if episode.rewards else 0.0 for _, episode in running],
+            masks=np.array([episode.masks[-1] for _, episode in running]) if running[0][1].masks else None,
+        )
+        if isinstance(action_space, Box):
+            actions = actions.reshape(-1, *action_space.shape).astype(action_space.dtype)
+
+        kept = []
+        for row, ((env, episode), action) in enumerate(zip(running, actions, strict=True)):
+            episode.actions.append(action.copy())
+            observation, reward, episode.terminated, episode.truncated, info = env.step(action)
+            episode.rewards.append(float(reward))
+            episode.see(observation, info, record)
+            if not (episode.terminated or episode.truncated):
+                kept.append(row)
+        if not kept:
+            break
+        if len(kept) < len(running):
+            running = [running[row] for row in kept]
+            player.keep(kept)
+    return episodes

@@ -1,0 +1,29 @@
+"""Where training runs, and with what random state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from stitchrl.errors import StitchError, check_at_least
+
+
+def choose_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    known = ["auto", "cpu", *(["cuda"] if gpus else []), *gpus]
+    if str(name) not in known:
+        raise StitchError(f"There is no device {name!r} here. Choose from: {', '.join(known)}.")
+    return torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed PyTorch for the block alone: the caller's random state comes back afterwards."""
+    check_at_least(0, seed=seed)
+    seed = int(seed) % 2**63
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield

@@ -1,0 +1,126 @@
+"""The one training loop."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from stitchrl.console import progress_bar, stderr
+from stitchrl.errors import StitchError
+from stitchrl.training.checkpoint import Position, load_checkpoint, save_checkpoint
+from stitchrl.training.method import Learner
+from stitchrl.training.metrics import Means, MetricsLog
+from stitchrl.training.update import Update
+
+LOG_EVERY = 100  # updates
+SAVE_EVERY = 5.0  # seconds
+MAIN_STAGE = "train"
+
+
+@dataclass
+class Loop:
+    """Trains learners one after another. With a folder, each stage resumes from its checkpoint there."""
+
+    folder: Path | None = None
+    metrics: MetricsLog | None = None
+    quiet: bool = False
+
+    def fit(self, stage: str, learner: Learner, publish: Callable[[int], None] = lambda step: None) -> None:
+        """Train to `learner.settings.steps`. `publish(step)` saves the product, just before each checkpoint."""
+        update, steps = Update(learner), learner.settings.steps
+        step = self._resume(stage, update)
+        if step >= steps:
+            publish(step)
+            return
+        means, timer = Means(), SaveTimer()
+        with deferred_interrupt() as interrupt, progress_bar(stage, step, steps, self.quiet) as show:
+            while step < steps and not interrupt.is_set():
+                means.add(update(step))
+                step += 1
+                show(step)
+                if step % LOG_EVERY == 0:
+                    self._log(stage, step, means.pop())
+                    timer.when_due(partial(self._save, stage, update, step, publish))
+            self._log(stage, step, means.pop())
+            self._save(stage, update, step, publish)
+        if interrupt.is_set():
+            if self.folder:
+                stderr.print(f"Stopped at update {step:,} and saved. The same command carries on from there.")
+            raise KeyboardInterrupt
+
+    def _checkpoint(self, stage: str) -> Path | None:
+        name = "checkpoint" if stage == MAIN_STAGE else f"checkpoint-{stage}"
+        return self.folder and self.folder / f"{name}.safetensors"
+
+    def _resume(self, stage: str, update: Update) -> int:
+        path = self._checkpoint(stage)
+        if not (path and path.exists()):
+            return 0
+        position, steps = load_checkpoint(path, update), update.learner.settings.steps
+        if self.metrics:
+            self.metrics.size = position["metrics_size"]
+        if position["finished"] and stage != MAIN_STAGE:
+            return steps  # later stages stand on this one, so extending a run leaves it as it is
+        if position["step"] < steps and not self.quiet:
+            stderr.print(f"Resuming from update {position['step']:,}.")
+        return position["step"]
+
+    def _log(self, stage: str, step: int, means: dict[str, float]) -> None:
+        for name, mean in means.items():
+            if not math.isfinite(mean):
+                raise self._diverged(stage, step, f"the term {name!r} is {mean}")
+        if self.metrics and means:
+            self.metrics.write(stage, step, means)
+
+    def _save(self, stage: str, update: Update, step: int, publish: Callable[[int], None]) -> None:
+        if not torch.stack([weight.isfinite().all() for weight in update.parameters()]).all():
+            raise self._diverged(stage, step, "a weight is not finite")
+        publish(step)
+        if path := self._checkpoint(stage):
+            finished, size = step == update.learner.settings.steps, self.metrics.size if self.metrics else 0
+            save_checkpoint(path, update, Position(step=step, finished=finished, metrics_size=size))
+
+    def _diverged(self, stage: str, step: int, sign: str) -> StitchError:
+        path = self._checkpoint(stage)
+        kept = f" The last good checkpoint is kept: {path}." if path and path.exists() else ""
+        return StitchError(
+            f"Training diverged by update {step:,}: {sign}.{kept} Try a new run with a lower lr."
+        )
+
+
+class SaveTimer:
+    """Saves at once, then every few seconds, or more rarely where that keeps saving under 2% of the time."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def when_due(self, save: Callable[[], None]) -> None:
+        if (began := time.monotonic()) >= self._due:
+            save()
+            self._due = time.monotonic() + max(SAVE_EVERY, 50 * (time.monotonic() - began))
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """Let the present update end after a first Ctrl-C. A second one stops at once."""
+    interrupt = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield interrupt
+        return
+
+    def defer(*_: object) -> None:
+        interrupt.set()
+        signal.signal(signal.SIGINT, previous)
+
+    previous = signal.signal(signal.SIGINT, defer)
+    try:
+        yield interrupt
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,117 @@
+"""What a method declares, so that the one loop can train it."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeVar
+
+import numpy as np
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from stitchrl.data.dataset import Dataset
+from stitchrl.policy.actor import Actor
+from stitchrl.settings import Config, Fraction
+from stitchrl.training.replay import Replay
+
+Schedule = Literal["cosine", "constant"]
+
+
+class Settings(Config):
+    """What every method has. Subclasses add fields and change defaults."""
+
+    steps: PositiveInt = 30_000
+    batch_size: PositiveInt = 256
+    lr: PositiveFloat = 1e-3
+    schedule: Schedule = "cosine"
+    warmup: NonNegativeInt = 0
+    weight_decay: NonNegativeFloat = 0.0
+    clip: PositiveFloat | None = None  # the gradient's largest norm
+
+    def reward_size(self, data: Dataset) -> float:
+        """What rewards are divided by."""
+        return 1.0
+
+
+class ValueSettings(Settings):
+    """For methods with Bellman backups."""
+
+    discount: Fraction = 0.99
+    reward_scaling: Literal["rms", "returns", "none"] = "rms"
+
+    def reward_size(self, data: Dataset) -> float:
+        if self.reward_scaling == "rms":
+            return float(np.sqrt(np.square(data.rewards, dtype=np.float64).mean()))
+        return float(np.ptp(data.returns)) / 1000 if self.reward_scaling == "returns" else 1.0
+
+
+class CriticSettings(ValueSettings):
+    """For actor-critic methods."""
+
+    actor_lr: PositiveFloat | None = None  # by default, `lr`
+    target_rate: Fraction = 0.005
+
+
+Terms = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One optimiser step. The loop logs every term of `loss`, and minimises the sum of those with a gradient."""
+
+    loss: Callable[[Any], Terms]
+    trains: list[nn.Module]
+    lr: float | None = None  # by default, the settings'
+    schedule: Schedule | None = None  # likewise
+    period: int = 1  # runs once in this many updates
+    betas: tuple[float, float] = (0.9, 0.999)
+
+
+@dataclass(frozen=True)
+class Sync:
+    """Once in `period` updates, `target` moves the share `rate` of the way to `online`."""
+
+    online: nn.Module
+    target: nn.Module
+    rate: float = 1.0
+    period: int = 1
+
+
+class Learner(nn.Module):
+    """Anything that the loop trains. All that changes in training must be in its parameters and buffers."""
+
+    def __init__(self, replay: Replay, settings: Settings) -> None:
+        super().__init__()
+        self.replay = replay
+        self.settings = settings
+
+    def sample(self) -> Any:
+        """The batch that each phase of one update receives."""
+        return self.replay.sample(self.settings.batch_size)
+
+    def phases(self) -> list[Phase]:
+        raise NotImplementedError
+
+    def syncs(self) -> list[Sync]:
+        return []
+
+
+Fit = Callable[[str, Learner], None]
+
+
+class Method(Learner):
+    """A learner whose `actor` becomes the policy."""
+
+    paper: ClassVar[Mapping[str, Any]] = {}  # the published settings
+    actor: Actor
+
+    def prepare(self, fit: Fit) -> None:
+        """Work that precedes training. `fit(name, learner)` trains a helper model, with its own checkpoint."""
+
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def frozen_copy(module: M) -> M:
+    """A target network."""
+    return copy.deepcopy(module).requires_grad_(False)

@@ -1,0 +1,109 @@
+"""From a log to a policy."""
+
+import os
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stitchrl.data.audit import check
+from stitchrl.data.dataset import Dataset
+from stitchrl.data.load import load
+from stitchrl.errors import StitchError, require
+from stitchrl.policy.policy import Origin, Policy
+from stitchrl.policy.scaling import Scaling
+from stitchrl.spaces import Task
+from stitchrl.training.device import choose_device, seeded
+from stitchrl.training.loop import MAIN_STAGE, Loop
+from stitchrl.training.method import Method, Settings
+from stitchrl.training.metrics import MetricsLog
+from stitchrl.training.registry import Algorithm, find
+from stitchrl.training.replay import Replay
+from stitchrl.training.run import open_run, read_run
+
+
+def train(
+    data: Dataset | str | os.PathLike[str],
+    algo: str | None = None,
+    *,
+    steps: int | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    env: str | None = None,
+    preset: str | None = None,
+    device: str = "auto",
+    tensorboard: bool = False,
+    quiet: bool = False,
+    **settings: Any,
+) -> Policy:
+    """Learn a policy from a log.
+
+    Args:
+        data: A dataset, or anything that `load` opens.
+        algo: The method's name. By default, one that suits the log's kind of action.
+        steps: The number of updates. By default the method's, or that of the run in `out`.
+        seed: Equal seeds give equal policies.
+        out: A folder for the policy, checkpoints and metrics. The same call again resumes there.
+        env: The Gymnasium id that the log came from. The policy remembers it.
+        preset: "paper" starts from the method's published settings.
+        device: "auto", "cpu" or a CUDA device. The returned policy acts on the CPU.
+        tensorboard: Also write the metrics for TensorBoard, under `out`.
+        quiet: Show no progress.
+        settings: The method's settings, such as `batch_size` or `width`.
+    """
+    data = load(data, env=env)
+    algorithm = find(algo, data.task.actions.kind)
+    folder = None if out is None else Path(out)
+    if steps is None and folder and (earlier := read_run(folder)):
+        steps = earlier["settings"]["steps"]
+    resolved = algorithm.resolve(preset, settings if steps is None else settings | {"steps": steps})
+    if tensorboard:
+        require("tensorboard", "tensorboard")
+        if not folder:
+            raise StitchError("tensorboard=True needs a folder to write in. Give `out`.")
+    check(data)
+
+    target = choose_device(device)
+    with seeded(seed, target), ExitStack() as stack:
+        method = build(algorithm, resolved, data, target)
+        loop = Loop(folder, quiet=quiet)
+        if folder:
+            environment = data.task.environment
+            identity = {
+                "algo": algorithm.name,
+                "seed": int(seed),
+                "data": data.fingerprint,
+                "env": environment and environment.id,
+            }
+            versions = {package: version(package) for package in ("stitchrl", "torch", "numpy")}
+            stack.enter_context(
+                open_run(folder, identity, resolved.model_dump(mode="json"), {"versions": versions})
+            )
+            loop.metrics = MetricsLog(folder, tensorboard)
+            stack.callback(loop.metrics.close)
+
+        def policy_at(step: int) -> Policy:
+            logged = float(data.returns.mean())
+            origin = Origin(
+                algo=algorithm.name, steps=step, planned_steps=resolved.steps, logged_return=logged
+            )
+            return Policy(data.task, method.replay.scaling, method.actor, origin)
+
+        method.prepare(loop.fit)
+        loop.fit(MAIN_STAGE, method, lambda step: policy_at(step).save(folder) if folder else None)
+    return policy_at(resolved.steps).to("cpu")
+
+
+def build(algorithm: Algorithm, settings: Settings, data: Dataset, device: torch.device) -> Method:
+    """An untrained method, with its scaling fitted to the log."""
+    return algorithm.method(Replay(data, fit_scaling(data, settings, data.task), device), settings).to(device)
+
+
+def fit_scaling(data: Dataset, settings: Settings, task: Task) -> Scaling:
+    if data.observations.ndim != 2:
+        raise StitchError("No method learns from images yet. Give each observation as a vector of features.")
+    scaling = Scaling(task)
+    scaling.fit(data.observations, settings.reward_size(data))
+    return scaling
