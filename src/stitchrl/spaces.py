@@ -179,6 +179,8 @@ def named_parts(batch: Any, tuples: bool = False) -> dict[str, Any] | None:
         batch = dict(enumerate(batch))
     if hasattr(batch, "columns"):  # pandas or Polars
         return {str(name): batch[name].to_list() for name in batch.columns}
+    if hasattr(batch, "to_dict") and all(isinstance(name, str) for name in batch.index):  # a row from pandas
+        batch = batch.to_dict()
     if not isinstance(batch, Mapping):
         return None
     parts: dict[str, Any] = {}

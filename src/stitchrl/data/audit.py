@@ -22,22 +22,18 @@ BINS = 20
 class Spread:
     mean: float
     min: float
-    median: float
+
     max: float
     histogram: list[int]  # counts in equal bins from min to max
 
     @staticmethod
     def of(values: NDArray[Any]) -> "Spread":
-        values = values.astype(np.float64)
         low, high = float(values.min()), float(values.max())
-        bins = np.nan_to_num((values - low) * (BINS / (high - low or 1))).astype(np.intp).clip(0, BINS - 1)
-        return Spread(
-            float(values.mean()),
-            low,
-            float(np.median(values)),
-            high,
-            np.bincount(bins, minlength=BINS).tolist(),
-        )
+        histogram = np.zeros(BINS, dtype=np.int64)
+        for piece in np.array_split(values, 1 + len(values) // 65_536):  # to stay in the cache
+            bins = np.nan_to_num((piece.astype(np.float64) - low) * (BINS / (high - low or 1)))
+            histogram += np.bincount(bins.clip(0, BINS - 1).astype(np.intp), minlength=BINS)
+        return Spread(float(values.mean(dtype=np.float64)), low, high, histogram.tolist())
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,6 +123,9 @@ def check(data: Dataset) -> None:
     found = findings(data)
     if errors := [finding.message for finding in found if finding.severity == "error"]:
         raise StitchError("\n".join(errors[:5]))
+    if columns := [column.name for column in data.task.observations.columns[:30]]:
+        more = ", ..." if len(data.task.observations.columns) > 30 else ""
+        stderr.print(f"The policy sees: {', '.join(columns)}{more}", style="dim")
     for finding in found:
         style = "yellow" if finding.severity == "warning" else "dim"
         stderr.print(f"{finding.severity.capitalize()}: {finding.message}", style=style)

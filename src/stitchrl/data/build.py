@@ -79,6 +79,9 @@ def build(rows: Rows, options: Options) -> Dataset:
 
 
 def _make_arrays(rows: Rows) -> None:
+    logs = rows.action_log_probs
+    if rows.action_probs is None and logs is not None and logs.size == len(logs):
+        rows.action_probs = np.exp(logs.clip(max=80))
     for field in PER_STEP:
         if (values := getattr(rows, field)) is None:
             continue

@@ -1,6 +1,7 @@
 """The checks that a dataset gets once it is read. Each yields findings."""
 
 from collections.abc import Iterator
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +10,19 @@ from stitchrl.data import extremes, jumps
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.origin import Finding, count
 from stitchrl.data.rows import last_rows
-from stitchrl.spaces import DiscreteActions, fold
+from stitchrl.spaces import DiscreteActions, Labels
 
 
 def run(data: Dataset) -> Iterator[Finding]:
     yield from _values(data)
-    yield from _actions(data)
+    for column in data.task.observations.columns:
+        yield from _spellings(repr(column.name), column.categories or ())
+    if isinstance(space := data.task.actions, DiscreteActions):
+        yield from _spellings("the actions", space.labels)
+        if space.size == 1:
+            yield Finding(
+                "one_action", f"The only logged action is {space.labels[0]!r}, so no other is learned."
+            )
     if data.sequential and data.steps > data.episodes:
         sizes, last = jumps.step_sizes(data.observations), last_rows(data.lengths)
         yield from _jumps(data, sizes, last)
@@ -59,23 +67,13 @@ def _values(data: Dataset) -> Iterator[Finding]:
             yield Finding("constant_reward", message)
 
 
-def _actions(data: Dataset) -> Iterator[Finding]:
-    if not isinstance(space := data.task.actions, DiscreteActions):
-        return
-    if space.size == 1:
-        yield Finding(
-            "one_action", f"The only logged action is {space.labels[0]!r}, so no other can be learned."
-        )
-    named = [("the actions", space.labels)] + [
-        (repr(c.name), c.categories or ()) for c in data.task.observations.columns
-    ]
-    for name, labels in named:
-        spellings: dict[str, str] = {}
-        for label in labels:
-            if isinstance(label, str) and (other := spellings.setdefault(fold(label), label)) != label:
-                yield Finding(
-                    "similar_labels", f"{other!r} and {label!r} in {name} count as different values."
-                )
+def _spellings(name: str, labels: Labels) -> Iterator[Finding]:
+    seen: dict[str, str] = {}
+    for label in (label for label in labels if isinstance(label, str)):
+        if (other := seen.setdefault(normalize("NFKC", label).casefold().rstrip("."), label)) != label:
+            message = f"{other!r} and {label!r} in {name} would count as different values. Spell them alike."
+            yield Finding("similar_labels", message, "error")
+            return
 
 
 def _jumps(data: Dataset, sizes: NDArray[np.float32], last: NDArray[np.bool_]) -> Iterator[Finding]:
@@ -89,7 +87,7 @@ def _jumps(data: Dataset, sizes: NDArray[np.float32], last: NDArray[np.bool_]) -
             )
             yield Finding("flags_out_of_step", message, "error")
             return
-    leaps = np.flatnonzero(inside & (sizes > max(10, np.median(sizes[ends]) / 2 if len(ends) else 0)))
+    leaps = np.flatnonzero(inside & (sizes > max(10, np.median(sizes[ends]) / 4 if len(ends) else 0)))
     # Where large steps are a smooth tail of the ordinary ones, they are the task's own.
     if len(leaps) > (inside & (sizes > 4)).sum() / 2:
         message = (

@@ -61,7 +61,11 @@ def declared_categories(space: Any, name: str = "") -> dict[str, Labels]:
 
 def encode_observations(rows: Rows, options: Options) -> Observations:
     """Replace the rows' observations and next observations by [N, D] floats or uint8 images."""
-    sides = [_parts(side) for side in (rows.observations, rows.next_observations) if side is not None]
+    sides = [
+        _parts(side, len(rows.rewards))
+        for side in (rows.observations, rows.next_observations)
+        if side is not None
+    ]
     shapes = [{name: array.shape[1:] for name, array in parts.items()} for parts in sides]
     if shapes[0] != shapes[-1]:
         raise StitchError(
@@ -174,8 +178,11 @@ def encode_masks(
     return np.ascontiguousarray(masks, dtype=bool)
 
 
-def _parts(observations: Any) -> dict[str, NDArray[Any]]:
-    named = named_parts(observations, tuples=True) or {UNNAMED: observations}
+def _parts(observations: Any, steps: int) -> dict[str, NDArray[Any]]:
+    # A tuple is a Tuple observation's arrays, unless it has an entry for each step, as zip makes it.
+    named = named_parts(
+        observations, tuples=isinstance(observations, tuple) and len(observations) < steps
+    ) or {UNNAMED: observations}
     parts = {name: as_array(values, f"values of {name!r}") for name, values in named.items()}
     if len({len(array) for array in parts.values()}) > 1:
         sizes = ", ".join(f"{name} {len(array):,}" for name, array in parts.items())

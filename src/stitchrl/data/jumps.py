@@ -16,9 +16,8 @@ def step_sizes(observations: NDArray[Any]) -> NDArray[np.float32]:
     with np.errstate(all="ignore"):  # broken values are reported elsewhere
         rows = np.random.default_rng(0).integers(len(sizes), size=4096)
         sample = np.nan_to_num(np.abs(np.subtract(flat[rows + 1], flat[rows], dtype=np.float64)), posinf=0)
-        # The upper quartile ignores resets. The mean serves columns that seldom change.
-        scale = np.maximum(np.quantile(sample, 0.75, axis=0), sample.mean(axis=0) / 4)
-        weights = np.where(scale > 0, 1 / scale, 0)
+        # Each column's unit is the upper quartile of its changes, which neither rests nor resets sway.
+        weights = np.array([1 / np.quantile(c[c > 0], 0.75) if c.any() else 0 for c in sample.T])
         weights = (weights / (np.quantile(sample @ weights, 0.75) or np.inf)).astype(np.float32)
         for start in range(0, len(sizes), 4096):  # in pieces that stay in the cache
             block = flat[start : start + 4097].astype(np.float32, copy=False)

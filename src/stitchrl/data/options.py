@@ -1,5 +1,6 @@
 """The choices that a user can make about how a log is read. `load` documents them."""
 
+import codecs
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -15,7 +16,7 @@ COLUMN_OPTIONS = (
     "episode", "time", "next_observations", "actions", "reward", "terminal", "timeout", "done",
     "decimal", "time_format",
 )  # fmt: skip
-ERROR_KINDS = ("extreme_value", "flag_mid_episode", "flags_out_of_step", "repeated_row")
+ERROR_KINDS = ("extreme_value", "flag_mid_episode", "flags_out_of_step", "repeated_row", "similar_labels")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,12 @@ class Options:
             raise StitchError(f"--time-limit must be at least 1, not {self.time_limit}.")
         if self.decimal not in (None, ".", ","):
             raise StitchError(f"--decimal must be '.' or ',', not {self.decimal!r}.")
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError as error:
+            raise StitchError(
+                f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16 or cp1252."
+            ) from error
         if not isinstance(self.env, str | Environment | None):
             raise StitchError(f"env must be a Gymnasium id, such as 'Hopper-v4', not {self.env!r}.")
         for kind in self.allowed - set(ERROR_KINDS):

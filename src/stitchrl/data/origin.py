@@ -37,6 +37,8 @@ class Places:
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
         sources, numbers, start = list[Source](), [], 0
         for part in parts:
             sources += [source._replace(start=source.start + start) for source in part.sources]

@@ -22,6 +22,7 @@ USUAL = {
     "action_probs": "action_prob propensity",
     "action_log_probs": "action_logp action_log_prob infos/action_log_prob",
 }
+FLAGS = ("terminal", "timeout", "done")
 SEVERAL = ("episode", "observations", "next_observations", "actions")
 INDEX = re.compile(r"/.*|[_.\[]?\d+\]?$")  # the end of "obs_3" or "observations/goal"
 

@@ -31,6 +31,7 @@ class Rows:
     last: NDArray[np.bool_] | None = None  # [N]: the ends of the episodes, where the log names its episodes
     action_masks: Any = None
     action_probs: Any = None
+    action_log_probs: Any = None
 
     space: Observations | None = None  # set if the reader has encoded the observations itself
     categories: dict[str, Labels] = field(default_factory=dict)  # of the observations that are declared so

@@ -77,8 +77,13 @@ def read(file: hdf5.File) -> Dataset | None:
 
     task, observations, rewards = header.task, pieces("observations"), pieces("rewards")
     actions, masks = np.concatenate(pieces("actions")), info("action_mask")
+    fits = [(len(r) + 1, *task.observations.shape) for r in rewards] == [o.shape for o in observations]
+    if not fits or len(actions) != sum(map(len, rewards)):
+        raise ValueError("its arrays do not fit its header")
     if task.actions.kind == "discrete":
         numbers = _action_numbers(task.actions)
+        if not np.isin(actions, numbers).all():
+            raise ValueError("its actions do not fit its header")
         actions, masks = np.searchsorted(numbers, actions), None if masks is None else masks[:, numbers] == 1
     finals, has_final = np.stack([piece[-1] for piece in observations]), np.ones(header.episodes, dtype=bool)
     finals[header.without_final], has_final[header.without_final] = 0, False

@@ -101,8 +101,6 @@ def _read(
             fields[role] = dict(zip(map(roles.part_name, found["observations"]), arrays, strict=True))
         else:
             fields[FIELDS.get(role, role)] = np.column_stack(arrays) if len(used) > 1 else arrays[0]
-    if (log_probs := fields.pop("action_log_probs", None)) is not None and log_probs.size == len(log_probs):
-        fields.setdefault("action_probs", np.exp(log_probs.clip(max=80)))
     if (episode := fields.pop("episode", None)) is not None:
         episode = episode.reshape(len(episode), -1)
         fields["last"] = np.append((episode[1:] != episode[:-1]).any(axis=1), True)

@@ -9,7 +9,10 @@ import polars as pl
 
 from stitchrl.data.memory import Budget
 
-MAGIC = (b"PAR1", b"ARROW1")
+
+def recognises(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(6).startswith((b"PAR1", b"ARROW1"))
 
 
 def read_frame(path: Path, budget: Budget | None = None) -> pl.DataFrame:

@@ -72,6 +72,13 @@ def _inflate(dataset: h5py.Dataset, array: NDArray[Any]) -> bool:
         ]
         target[...] = data.view(array.dtype).reshape(shape)[tuple(map(slice, target.shape))]
 
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        list(pool.map(fill, [chunk.chunk_offset for chunk in stored]))
+    # Each thread takes a run of rows, so that no two write to the same cache lines.
+    corners, threads = sorted(chunk.chunk_offset for chunk in stored), min(8, os.cpu_count() or 1)
+    share = math.ceil(len(corners) / threads)
+    with ThreadPoolExecutor(threads) as pool:
+        list(
+            pool.map(
+                lambda start: [*map(fill, corners[start : start + share])], range(0, len(corners), share)
+            )
+        )
     return True

@@ -111,8 +111,8 @@ class Parser:
         self._refuse(
             column,
             values.to_physical().cast(pl.Float64).fill_nan(None).is_null(),
-            "which is not a number or a timestamp that can be read in only one way. Mend it, give a "
-            "--time-format such as '%d/%m/%Y %H:%M', or pass --time '' to keep the rows' order",
+            "but a time must be a number or an unambiguous timestamp. Mend it, give a --time-format such "
+            "as '%d/%m/%Y %H:%M', or pass --time '' to keep the rows' order",
         )
         return values.to_physical()
 

@@ -96,7 +96,8 @@ def _layout(head: list[str], path: Path) -> tuple[str, Record, list[Record]]:
 
 
 def _width(record: Record) -> int:
-    return max((index + 1 for index, cell in enumerate(record.cells) if cell.strip()), default=0)
+    """Without the empty cells at the end."""
+    return next((size for size in range(len(record.cells), 0, -1) if record.cells[size - 1].strip()), 0)
 
 
 def _filled(record: Record) -> int:

@@ -1,6 +1,7 @@
 """JSON Lines, and a JSON array of records."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from stitchrl.errors import StitchError
 
 def recognises(path: Path, options: Options) -> bool:
     with open_text(path, options.encoding) as file:
-        return "".join(file.read(1000).split()).startswith(("{", "[{"))
+        return re.search(r'^\s*(\[\s*)?\{\s*"', file.read(1000), re.MULTILINE) is not None
 
 
 def open_table(path: Path, options: Options) -> Table:

@@ -21,7 +21,7 @@ class Plan:
     roles: roles.Roles
     kinds: dict[str, Kind]  # of the observations, next observations and actions
     formula: reward.Formula | None
-    formula_columns: list[str]
+    inputs: dict[str, bool]  # the formula's columns, and whether each is text that stands for numbers
     findings: list[Finding]
 
 
@@ -68,7 +68,8 @@ def make(table: Table, options: Options, parser: cells.Parser) -> Plan:
         raise StitchError(
             f"{table.name}: named actions must be one column, not {', '.join(found['actions'])}."
         )
-    return Plan(found, kinds, formula, needed, findings)
+    inputs = {name: parser.all_numbers(table.sample[name]) for name in needed}
+    return Plan(found, kinds, formula, inputs, findings)
 
 
 def _choose_observations(found: roles.Roles, table: Table, findings: list[Finding]) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stitchrl.errors import StitchError
 
 SAMPLE_ROWS = 1000
-BLOCK_SIZE = 1 << 22  # characters
+BLOCK_SIZE = 1 << 21  # characters
 
 
 class Block(NamedTuple):
