@@ -3,7 +3,7 @@
 import math
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from stitchrl.algos.dqn import DQNSettings, QLearning
@@ -23,9 +23,8 @@ def conservative_gap(candidates: Tensor, logged: Tensor) -> Tensor:
 
 class CQLSettings(SACSettings):
     steps: PositiveInt = 20_000
-    actor_lr: PositiveFloat | None = 3e-4
     entropy_backup: bool = False
-    alpha: NonNegativeFloat = 2.0
+    alpha: NonNegativeFloat = 1.0
     samples: PositiveInt = 3  # actions from each of the three proposals
 
 
@@ -39,6 +38,7 @@ class CQL(SAC):
         schedule="constant",
         alpha=10.0,
         samples=10,
+        initial_temperature=1.0,
         reward_scaling="none",
     )
     settings: CQLSettings

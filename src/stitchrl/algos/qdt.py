@@ -26,6 +26,7 @@ class QDTSettings(DTSettings):
     critic_steps: PositiveInt | None = None  # by default, `steps`
     critic_hidden: Widths = (256, 256)
     critic_lr: PositiveFloat = 1e-3
+    critic_actor_lr: PositiveFloat | None = None  # by default, `critic_lr`
     critic_alpha: NonNegativeFloat = 1.0
     critic_samples: PositiveInt = 3
 
@@ -46,6 +47,7 @@ class QDT(DT):
         critic_steps=500_000,
         critic_hidden=(256, 256, 256),
         critic_lr=3e-4,
+        critic_actor_lr=1e-4,
         critic_alpha=5.0,
         critic_samples=10,
     )
@@ -73,7 +75,7 @@ class QDT(DT):
         )
         if replay.sizes.discrete:
             return DiscreteCQL(replay, DiscreteCQLSettings.model_validate(shared))
-        continuous = dict(shared, samples=settings.critic_samples, actor_lr=settings.critic_lr / 3)
+        continuous = dict(shared, samples=settings.critic_samples, actor_lr=settings.critic_actor_lr)
         return CQL(replay, CQLSettings.model_validate(continuous))
 
     def sample(self) -> Window:

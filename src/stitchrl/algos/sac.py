@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al. 2018). It writes logs online in `collect`, and CQL stands on it."""
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from stitchrl.algos.losses import backup, twin_error
@@ -13,6 +14,7 @@ from stitchrl.training.replay import Batch, Replay
 class SACSettings(CriticSettings, GaussianConfig):
     layer_norm: bool = False  # in the critics
     entropy_backup: bool = True
+    initial_temperature: PositiveFloat = 0.1  # from 1, a short run ends before it has come down
 
 
 class SAC(Method):
@@ -23,7 +25,7 @@ class SAC(Method):
         super().__init__(replay, settings)
         sizes = replay.sizes
         self.actor = GaussianActor(sizes, settings)
-        self.temperature = nn.ParameterDict({"log": torch.zeros(())})
+        self.temperature = nn.ParameterDict({"log": torch.tensor(settings.initial_temperature).log()})
         self.critics = Critics(sizes.observations, sizes.actions, settings.hidden, settings.layer_norm)
         self.target = frozen_copy(self.critics)
 

@@ -150,7 +150,12 @@ def _workshop(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> It
             raise StitchError(f"{path} holds a log that a Python function shaped, so it cannot be resumed.")
     work = path.with_name(f"{path.name}.unfinished")
     with open_run(work, identity=recipe, settings={"steps": recipe["steps"]}, notes={}):
-        yield work
+        try:
+            yield work
+        except BaseException:
+            if not any(work.glob("checkpoint*")):
+                shutil.rmtree(work)
+            raise
     shutil.rmtree(work)
 
 
@@ -172,9 +177,11 @@ def _record(
     with deferred_interrupt() as interrupt, progress_bar("collect", log.steps, log.length, quiet) as show:
         try:
             while log.room and not interrupt.is_set():
-                seeds = range(seed + len(log.episodes), seed + len(log.episodes) + len(envs))
-                player = NoisyPlayer(behaviour, envs[0].action_space, len(envs), seeds[0], noise)
-                for episode in play(envs, player, seeds, min(step_limit(envs[0]), log.room), record=True):
+                have = len(log.episodes) % len(envs)  # a round that was cut short is played again whole
+                first = seed + len(log.episodes) - have
+                seeds, limit = range(first, first + len(envs)), min(step_limit(envs[0]), log.length)
+                player = NoisyPlayer(behaviour, envs[0].action_space, len(envs), first, noise)
+                for episode in play(envs, player, seeds, limit, record=True)[have:]:
                     log.add(episode)
                 show(log.steps)
                 timer.when_due(log.save)

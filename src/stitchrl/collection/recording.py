@@ -34,7 +34,7 @@ def task_of(env: Env, environment: Environment | None) -> Task:
         observations=create_empty_array(env.observation_space, 1),
         categories=encoding.declared_categories(env.observation_space),
         actions=None,
-        rewards=None,
+        rewards=np.zeros(1),
     )
     observations = encoding.encode_observations(sample, Options())
     return Task(observations=observations, actions=actions, environment=environment)

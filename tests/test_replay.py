@@ -1,0 +1,82 @@
+"""No batch, window or return crosses an episode's end."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stitchrl import Dataset
+from stitchrl.policy.scaling import Scaling
+from stitchrl.spaces import DiscreteActions, Observations, Task
+from stitchrl.training.replay import Episodes, Replay
+from stitchrl.training.returns import returns_to_go
+from stitchrl.training.windows import Windows
+
+TASK = Task(observations=Observations(shape=(2,)), actions=DiscreteActions(labels=(0, 1)))
+REWARDS = st.lists(st.integers(-5, 5), min_size=1, max_size=9)
+EPISODES = st.lists(st.tuples(REWARDS, st.booleans(), st.booleans()), min_size=1, max_size=6)
+seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+def dataset(episodes, first=0):
+    """An observation is its own episode and time."""
+    rewards, terminated, has_final = zip(*episodes, strict=True)
+    lengths = list(map(len, rewards))
+    return Dataset(
+        task=TASK,
+        observations=np.array([(e, t) for e, n in enumerate(lengths, first) for t in range(n)], np.float32),
+        actions=np.zeros(sum(lengths), np.int64),
+        rewards=np.concatenate(rewards).astype(np.float32),
+        offsets=np.cumsum([0, *lengths]),
+        terminated=np.array(terminated),
+        final_observations=np.array(list(enumerate(lengths, first)), np.float32),
+        has_final=np.array(has_final),
+    )
+
+
+def replay_of(episodes, spare_rows=0):
+    return Replay(dataset(episodes), Scaling(TASK), torch.device("cpu"), spare_rows)
+
+
+@seeded
+@given(EPISODES, EPISODES)
+def test_transitions_are_exactly_the_usable_steps(earlier, later):
+    replay = replay_of(earlier, spare_rows=100)
+    replay.extend(Episodes.of(dataset(later, len(earlier)), replay.scaling))
+    batch = replay.gather(replay.transitions)
+    expected = [
+        ([e, t], reward, float(not (terminated and t == len(rewards) - 1)))
+        for e, (rewards, terminated, has_final) in enumerate(earlier + later)
+        for t, reward in enumerate(rewards)
+        if t < len(rewards) - 1 or terminated or has_final
+    ]
+    found = zip(batch.observations.tolist(), batch.rewards.tolist(), batch.continues.tolist(), strict=True)
+    assert list(found) == expected
+    assert ((batch.next_observations - batch.observations)[batch.continues > 0] == torch.tensor([0, 1])).all()
+
+
+@seeded
+@given(EPISODES, st.integers(1, 5), st.booleans())
+def test_windows_are_consecutive_steps_of_one_episode(episodes, length, by_end):
+    torch.manual_seed(0)
+    windows = Windows(replay_of(episodes), length)
+    window = windows.sample_by_end(30) if by_end else windows.sample(30)
+    for observations, timesteps, valid in zip(
+        window.observations, window.timesteps, window.valid, strict=True
+    ):
+        (episode, start), count = observations[0].long().tolist(), int(valid.sum())
+        assert observations[valid].tolist() == [[episode, start + t] for t in range(count)]
+        assert timesteps[valid].tolist() == list(range(start, start + count))
+        assert count == length or (start == 0 if by_end else start + count == len(episodes[episode][0]))
+
+
+@seeded
+@given(EPISODES, st.sampled_from([1, 0.9, 0]))
+def test_returns_to_go_equal_a_plain_sum(episodes, discount):
+    longest, expected = max(len(rewards) for rewards, _, _ in episodes), []
+    for rewards, terminated, _ in episodes:
+        whole = rewards + [min(np.mean(rewards), 0)] * (0 if terminated else longest - len(rewards))
+        expected += [sum(r * discount**k for k, r in enumerate(whole[t:])) for t in range(len(rewards))]
+    replay = replay_of(episodes)
+    assert returns_to_go(replay, discount)[replay.steps()].tolist() == pytest.approx(expected, abs=1e-4)
