@@ -26,7 +26,7 @@ def paper_size_policy():
     return stitchrl.train(data, "edt", preset="paper", steps=1, batch_size=1, device="cpu", quiet=True)
 
 
-def authors_action(actor):
+def authors_action(actor, mode):
     config = actor.config
     history = torch.randn(40, 17), torch.rand(40), torch.rand(40, 6)
 
@@ -35,7 +35,7 @@ def authors_action(actor):
             sample_expert_bins(logits, torch.rand(1), config.kappa, config.top_bins), config.bins
         )
 
-    @torch.inference_mode()
+    @mode()
     def act():
         lengths = range(1, config.context + 1, config.search_step)
         return max(
@@ -55,7 +55,9 @@ def streaming_action(policy, batch):
 def main():
     policy = paper_size_policy()
     cases = {  # the call, the actions that it gives, the calls in a round
-        "The authors' procedure": (authors_action(policy.actor), 1, 2),
+        "The authors' procedure": (authors_action(policy.actor, torch.no_grad), 1, 2),
+        # Under inference mode, our wide layers send their products to oneDNN, as they do in `agent.act`.
+        "The same, with oneDNN's products": (authors_action(policy.actor, torch.inference_mode), 1, 2),
         "`agent.act`, one episode": (streaming_action(policy, 1), 1, 40),
         "`agent.act`, 32 episodes": (streaming_action(policy, 32), 32, 4),
     }

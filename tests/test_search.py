@@ -76,7 +76,8 @@ def test_streaming_equals_a_plain_search(discrete, settings):
     histories, last_lengths = {}, {}
 
     for step in random_steps(actor):
-        outputs, memory = actor.act(step, memory)
+        with torch.inference_mode():  # as in `Agent.act`, so that wide layers take their fast path
+            outputs, memory = actor.act(step, memory)
         for row, time in enumerate(step.time.tolist()):
             if time == 0:
                 histories[row], last_lengths[row] = ([], [], []), 0

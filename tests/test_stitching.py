@@ -51,8 +51,8 @@ def test_edt_takes_the_good_ending_from_the_bad_start(length, discrete):
     assert score(-1) == 1
     assert score(-1, margin=0) == 1
     assert score(-1, condition="sample") == 1
-    assert score(-1, history=20) == 0
-    assert score(1) == score(1, history=20) == 1
+    assert score(-1, history=10) == 0
+    assert score(1) == score(1, history=10) == 1
 
 
 class Forks(gymnasium.Env):

@@ -12,7 +12,7 @@ from stitchrl.training.windows import Window, Windows
 
 
 class SequenceSettings(Settings):
-    steps: PositiveInt = 12_000
+    steps: PositiveInt = 16_000
     batch_size: PositiveInt = 64
     lr: PositiveFloat = 2e-3
     warmup: NonNegativeInt = 500
@@ -27,7 +27,15 @@ class DTSettings(SequenceSettings, WindowedConfig):
 @register("dt", DTSettings)
 class DT(Method):
     paper = dict(
-        steps=100_000, layers=3, width=128, heads=1, dropout=0.1, lr=1e-4, schedule="constant", warmup=10_000
+        steps=100_000,
+        layers=3,
+        width=128,
+        heads=1,
+        context=20,
+        dropout=0.1,
+        lr=1e-4,
+        schedule="constant",
+        warmup=10_000,
     )
     actor: WindowedActor
 

@@ -37,6 +37,7 @@ class EDT(Method):
         layers=4,
         width=512,
         heads=4,
+        context=20,
         dropout=0.1,
         lr=1e-4,
         schedule="constant",

@@ -24,7 +24,7 @@ def evaluate(
         seed: Episode i is seeded with this plus i.
         parallel: The most episodes played at once.
         max_steps: Where to cut an episode. By default, at the environment's time limit.
-        settings: An acting setting as KEY=VALUE, such as history=20. May be repeated.
+        settings: An acting setting as KEY=VALUE, such as history=5. May be repeated.
         json: Print one JSON object.
     """
     from stitchrl.evaluation.evaluate import evaluate

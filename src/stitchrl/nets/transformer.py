@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from stitchrl.nets.linear import Linear
 from stitchrl.settings import Config
 
 MAX_TIMESTEPS = 4096  # later steps of an episode share the last embedding
@@ -17,7 +18,7 @@ class TransformerConfig(Config):
     layers: PositiveInt = 3
     width: PositiveInt = 64
     heads: PositiveInt = 2
-    context: PositiveInt = 20
+    context: PositiveInt = 10
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     mixed_precision: bool = True  # train the blocks in bfloat16 where the device has it. Acting is float32
 
@@ -36,12 +37,12 @@ class Block(nn.Module):
         width = config.width
         self.heads = config.heads
         self.dropout = nn.Dropout(config.dropout)
-        self.query = nn.Linear(width, width)
-        self.keys_values = nn.Linear(width, 2 * width)
-        self.project = nn.Linear(width, width)
+        self.query = Linear(width, width)
+        self.keys_values = Linear(width, 2 * width)
+        self.project = Linear(width, width)
         self.attention_norm = nn.LayerNorm(width)
-        self.expand = nn.Linear(width, 4 * width)
-        self.contract = nn.Linear(4 * width, width)
+        self.expand = Linear(width, 4 * width)
+        self.contract = Linear(4 * width, width)
         self.output_norm = nn.LayerNorm(width)
 
     def forward(self, tokens: Tensor, keys_values: Tensor, visible: Tensor) -> Tensor:
