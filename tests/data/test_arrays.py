@@ -184,3 +184,35 @@ def test_images_stay_bytes_and_small_grids_are_flattened():
     np.testing.assert_array_equal(
         grids.task.observations.encode(frames[:, :7, :7]), grids.observations, strict=True
     )
+
+
+def test_rounding_in_next_observations_is_no_boundary():
+    (states,) = walks([50])
+    data = Dataset.from_arrays(
+        **arrays(50, observations=states[:-1]), next_observations=states[1:] * (1 + 1e-6)
+    )
+    assert (data.sequential, data.episodes) == (True, 1)
+
+
+def test_pieces_of_a_split_episode_keep_their_final_observations():
+    (states,) = walks([12])
+    log = arrays(observations=states[:-1], next_observations=states[1:], terminals=last_rows([8, 4]))
+    log["rewards"][3] = np.nan
+    data = Dataset.from_arrays(**log, bad_rows="split")
+    np.testing.assert_allclose(data.final_observations, states[[3, 8, 12]], rtol=1e-6)
+
+
+def test_an_absurd_final_observation_is_found():
+    (states,) = walks([12])
+    states[-1, 1] = 1e30
+    log = arrays(observations=states[:-1], next_observations=states[1:])
+    assert "extreme_value" in kinds(log)
+    assert Dataset.from_arrays(**log, bad_rows="split").steps == 11
+
+
+def test_other_spellings_of_keys(tmp_path):
+    log = arrays()
+    keys = {"state": log["observations"], "action": log["actions"], "reward": log["rewards"]}
+    np.savez(tmp_path / "log.npz", **keys, not_done=1.0 - last_rows([5, 7]), episodes=2)
+    data = stitchrl.load(tmp_path / "log.npz")
+    assert (data.lengths.tolist(), data.terminated.tolist()) == ([5, 7], [True, True])

@@ -84,7 +84,7 @@ def test_labels_that_differ_only_in_spelling(drives):
 
 
 def test_the_command(drives, write, capsys):
-    path = write(drives.rename({"gap": "[bold]gap", "episode": "trip"}).write_csv() + "\n")
+    path = write(drives.drop("reward").rename({"gap": "[bold]gap", "episode": "trip"}).write_csv() + "\n")
     arguments = ["inspect", str(path), "--episode", "trip", "--reward", "-abs(speed)", "--continuous"]
     main([*arguments, "--json"])
     result = json.loads(capsys.readouterr().out)

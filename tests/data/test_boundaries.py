@@ -155,8 +155,8 @@ def rllib_parquet(trips, path):
     return path
 
 
-def shuffled_csv(trips, path):
-    rows = table(trips).sample(fraction=1, shuffle=True, seed=0)
+def interleaved_csv(trips, path):
+    rows = table(trips).sort("t", "episode")
     for name, dtype in rows.schema.items():
         if dtype == pl.Array:
             numbered = {f"{name}_{i}": pl.col(name).arr.get(i) for i in range(dtype.size)}
@@ -186,7 +186,7 @@ WITH_FINALS = [
     decision_transformer,
     rllib_json,
     rllib_parquet,
-    shuffled_csv,
+    interleaved_csv,
     saved,
     joined,
 ]

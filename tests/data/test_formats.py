@@ -67,6 +67,7 @@ def test_minari_dicts_tuples_and_masks(data_format, tmp_path):
     np.testing.assert_array_equal(data.task.observations.encode(observations), everything)
     assert data.task.actions.labels == (1, 3)
     assert data.action_masks.tolist() == [[True, False], [False, True], [True, True]]
+    assert load(tmp_path, action_masks="").action_masks is None
     assert load(tmp_path, observations="grid").task.observations.shape == (4,)
 
 

@@ -220,3 +220,35 @@ def test_other_encodings_are_named(drives, write):
 def test_faults_are_named(text, options, message, write):
     with pytest.raises(StitchError, match=message):
         load(write(text), **options)
+
+
+def test_columns_that_only_look_like_a_role(drives):
+    table = drives.drop("time").with_columns(
+        T=pl.col("speed"), steps=pl.col("gap"), total_reward=1, action_name=1
+    )
+    data = load(table)
+    assert data.task.observations.names == ["gap", "speed", "T", "steps"]
+    np.testing.assert_array_equal(data.rewards, load(drives).rewards)
+    assert "total_reward, action_name" in data.source.findings[0].message
+
+
+def test_semicolons_inside_cells_are_not_the_separator(write):
+    data = load(write("obs,action,reward\n[1;2;3],0.5,1\n[4;5;6],0.5,1\n"))
+    assert data.observations.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_shuffled_transitions_with_an_episode_column(drives):
+    table = drives.with_columns(next_gap=pl.col("gap").shift(-1), next_speed=pl.col("speed").shift(-1))[:-1]
+    for dropped in ("time", "episode"):
+        audit = stitchrl.inspect(table.drop(dropped).sample(fraction=1, shuffle=True, seed=0))
+        assert (audit.sequential, audit.episodes, audit.terminated) == (False, 57, 3)
+        assert all(finding.severity != "error" for finding in audit.findings)
+
+
+def test_pandas_types(drives, assert_same):
+    table = drives.with_columns(road=pl.Series(["wet", "dry"] * 29))
+    frame = pd.DataFrame(table.to_dict(as_series=False))
+    frame = frame.astype({"road": "category", "terminal": "boolean", "episode": "string", "gap": "Float64"})
+    seconds = frame["time"].astype("datetime64[s]")
+    for time in (seconds, seconds.dt.tz_localize("UTC"), seconds - seconds[0]):
+        assert_same(load(frame.assign(time=time), reward=lambda rows: rows.reward), load(table))

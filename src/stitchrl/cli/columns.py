@@ -33,6 +33,8 @@ class Columns:
     """The flag for episodes that were only cut off."""
     done: str | None = None
     """One flag for both."""
+    action_masks: str | None = None
+    """The column, or Minari info, that says which actions were allowed."""
     categorical: str | None = None
     """Observations that are codes rather than amounts."""
     discrete: Annotated[bool | None, Parameter(negative="--continuous")] = None

@@ -26,8 +26,6 @@ def find(rows: Rows, time_limit: int | None) -> Boundaries:
     flagged = terminal | timeout | done
     last = flagged.copy() if rows.last is None else flagged | rows.last
     last[-1] = True
-    if rows.last is not None:
-        _note_early_flags(rows, flagged & ~rows.last)
     if rows.terminals is None:
         terminal = done & ~timeout
 
@@ -35,6 +33,10 @@ def find(rows: Rows, time_limit: int | None) -> Boundaries:
         breaks = _differ(rows.next_observations[:-1], rows.observations[1:]) & ~last[:-1]
         if breaks.sum() > (~last).sum() / 2:
             message = "The rows are not in the order of time, so each is read as one transition on its own."
+            if rows.terminals is None and rows.timeouts is None and done.any():
+                message += (
+                    " Time limits cannot be told from terminals then, so every done flag is a terminal."
+                )
             rows.findings.append(Finding("shuffled", message, "note"))
             return Boundaries(~never, terminal, sequential=False)
         if breaks.any():
@@ -47,6 +49,8 @@ def find(rows: Rows, time_limit: int | None) -> Boundaries:
     elif time_limit and rows.last is None and rows.timeouts is None and rows.dones is None:
         _cut_at_limit(rows, last, time_limit)
 
+    if rows.last is not None:
+        _note_early_flags(rows, flagged & ~rows.last)
     if not flagged.any():
         message = "No row is flagged as an ending, so all episodes are taken as truncated."
         rows.findings.append(Finding("no_flags", message, "note"))
@@ -60,8 +64,13 @@ def lengths_of(last: Flags) -> NDArray[np.int64]:
 
 
 def _differ(these: NDArray[Any], those: NDArray[Any]) -> Flags:
-    differ = np.zeros(len(these), dtype=bool)
-    differ[np.flatnonzero(these != those) // max(these[:1].size, 1)] = True
+    """[N, ...], [N, ...] -> [N]: by more than rounding."""
+    differ, width = np.zeros(len(these), dtype=bool), max(these[:1].size, 1)
+    rows = 1 + (1 << 18) // width  # at a time, to stay in the cache
+    for start in range(0, len(these), rows):
+        this, that = these[start : start + rows].ravel(), those[start : start + rows].ravel()
+        unequal = np.flatnonzero(this != that)
+        differ[start + unequal[~np.isclose(this[unequal], that[unequal], atol=0)] // width] = True
     return differ
 
 

@@ -30,26 +30,24 @@ def build(rows: Rows, options: Options) -> Dataset:
     space = rows.space or encoding.encode_observations(rows, options)
     _check_lengths(rows)
     _make_flags(rows)
-    finals, has_final = _take_extra_observations(rows)
+    finals, has_final = _take_extra_observations(rows)  # one of `finals` for each row that has one
     bad = _bad_rows(rows, space, finals, options)
 
     cuts = boundaries.find(rows, options.time_limit or traits.time_limit)
     if rows.next_observations is not None:
-        finals, has_final = rows.next_observations[cuts.last], cuts.last
+        finals, has_final = rows.next_observations, np.ones_like(bad)
     _note_unfinished(rows, cuts)
     keep = np.ones_like(bad)
-    carried = np.zeros(len(bad), dtype=np.float32)
+    carried = np.zeros(len(bad), dtype=np.float32)  # rewards of dropped rows, at the row after
     if not has_final.any() and _has_final_rows(rows, cuts, options):
         finals, has_final = _take_final_rows(rows, cuts, keep, carried)
     if bad.any():
         _drop_bad_rows(rows, cuts, keep, bad, options)
 
-    steps: Any = slice(None) if keep.all() else np.flatnonzero(keep)
+    steps: Any = slice(None) if keep.all() else np.flatnonzero(keep)  # a slice copies nothing
     ends = np.flatnonzero(cuts.last & keep)
     final_observations = np.zeros((len(ends), *space.shape), dtype=space.dtype)
-    final_observations[has_final[ends]] = finals[
-        np.searchsorted(np.flatnonzero(has_final), ends[has_final[ends]])
-    ]
+    final_observations[has_final[ends]] = finals[(cuts.last & keep)[has_final]]
     offsets = np.append(0, np.cumsum(lengths_of(cuts.last[steps])))
     places, logged = rows.places[steps], rows.actions[steps]
     action_space, actions = encoding.encode_actions(
@@ -79,6 +77,8 @@ def build(rows: Rows, options: Options) -> Dataset:
 
 
 def _make_arrays(rows: Rows) -> None:
+    if rows.dones is None and rows.not_done is not None:
+        rows.dones = 1 - rows.not_done
     logs = rows.action_log_probs
     if rows.action_probs is None and logs is not None and logs.size == len(logs):
         rows.action_probs = np.exp(logs.clip(max=80))
@@ -149,9 +149,10 @@ def _bad_rows(rows: Rows, space: Observations, finals: NDArray[Any], options: Op
     """The rows with an empty or non-finite value, which are refused unless the user has said what to do."""
     faults = list(_faults(rows, space, finals))
     if options.bad_rows != "refuse" and "extreme_value" not in options.allowed:
-        for role in ("observations", "actions", "rewards"):
-            found = extremes.find(getattr(rows, role), _column_names(rows, space, role), role)
-            faults += [(extreme.name, extreme.rows) for extreme in found if extreme.absurd]
+        for field in ("observations", "next_observations", "actions", "rewards"):
+            if (values := getattr(rows, field)) is not None and values.dtype.kind == "f":
+                found = extremes.find(values, _column_names(rows, space, field), field.removeprefix("next_"))
+                faults += [(extreme.name, extreme.rows) for extreme in found if extreme.absurd]
     bad = np.zeros(len(rows.rewards), dtype=bool)
     for _, where in faults:
         bad[where] = True
@@ -266,6 +267,8 @@ def _is_discrete(rows: Rows, actions: NDArray[Any], options: Options, traits: ca
         fits = actions[0].size == 1 and np.isin(actions, np.arange(space.start, space.start + space.n)).all()
     elif kind == "Box":
         fits = actions[0].size == np.prod(space.shape) and actions.dtype.kind != "U"
+    elif space is not None:
+        raise StitchError(f"The environment's actions are {space}. Only Box and Discrete can be learned.")
     else:
         return encoding.guess_discrete(actions, rows.findings) if rows.discrete is None else rows.discrete
     if not fits:

@@ -1,6 +1,7 @@
 """The checks that a dataset gets once it is read. Each yields findings."""
 
 from collections.abc import Iterator
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -53,6 +54,8 @@ def _values(data: Dataset) -> Iterator[Finding]:
                     "its episode or --bad-rows split to drop the row."
                 )
             yield Finding("extreme_value", message, "error" if found.absurd else "warning")
+        if role == "observations":
+            yield from _final_values(data, low, high)
         constant = [repr(names[index]) for index in np.flatnonzero(low == high)]
         if constant and role != "rewards":
             listed = ", ".join(constant[:5]) + (f" and {len(constant) - 5} more" if len(constant) > 5 else "")
@@ -65,6 +68,20 @@ def _values(data: Dataset) -> Iterator[Finding]:
         ):  # a cost for each step counts if episodes can end
             message = f"Every reward is {low[0]:g}, so no behaviour is better than another. Check --reward."
             yield Finding("constant_reward", message)
+
+
+def _final_values(data: Dataset, low: NDArray[Any], high: NDArray[Any]) -> Iterator[Finding]:
+    """Final observations do not set the scaling, but an absurd one would still poison the values."""
+    reach = 1000 * np.maximum(-low, high, dtype=np.float64).clip(min=1)
+    far = ~(np.abs(data.final_observations) <= reach) & np.isfinite(reach)
+    if far.any():
+        episode, index = np.argwhere(far)[0]
+        place, name = data.source.places(data.offsets[episode + 1] - 1), data.task.observations.names[index]
+        message = (
+            f"{place}: the next value of {name!r} is {data.final_observations[episode, index]:.6g}, far "
+            "beyond all others."
+        )
+        yield Finding("extreme_value", message, "error")
 
 
 def _spellings(name: str, labels: Labels) -> Iterator[Finding]:

@@ -16,7 +16,7 @@ from stitchrl.errors import StitchError, choices
 from stitchrl.files import atomic
 from stitchrl.spaces import Environment
 
-URL = "https://rail.eecs.berkeley.edu/datasets/offline_rl/gym_mujoco_v2"
+URL = "http://rail.eecs.berkeley.edu/datasets/offline_rl/gym_mujoco_v2"
 ROBOTS = {"hopper": "Hopper-v4", "walker2d": "Walker2d-v4", "halfcheetah": "HalfCheetah-v4", "ant": "Ant-v4"}
 QUALITIES = ("random", "medium", "expert", "medium-replay", "full-replay", "medium-expert")
 NAMES = [f"{robot}-{quality}-v2" for robot in ROBOTS for quality in QUALITIES]

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import JsonValue
 
 from stitchrl.data.encoding import as_array
-from stitchrl.data.options import Options
+from stitchrl.data.options import COLUMN_OPTIONS, Options
 from stitchrl.data.origin import Origin, Places
 from stitchrl.data.rows import Rows
 from stitchrl.errors import StitchError
@@ -85,7 +85,9 @@ class Dataset:
             action_masks=action_masks,
             action_probs=action_probs,
         )
-        return build(rows, Options(env=env, discrete=discrete, **options))
+        settings = Options(env=env, discrete=discrete, **options)
+        settings.refuse(COLUMN_OPTIONS, "arrays")
+        return build(rows, settings)
 
     @property
     def steps(self) -> int:

@@ -112,7 +112,14 @@ def guess_discrete(actions: NDArray[Any], findings: list[Finding]) -> bool:
     """Names are discrete, and so is one column of a few integers. Floats never are."""
     if actions.dtype.kind in "Ub":
         return actions[0].size == 1
-    if actions[0].size > 1 or (actions != actions.round()).any():
+    if (actions[:100] != actions[:100].round()).any() or (actions != actions.round()).any():
+        return False
+    if actions[0].size > 1:
+        message = (
+            "The actions are several columns of whole numbers, and are read as continuous. If they are "
+            "choices, join them into one column."
+        )
+        findings.append(Finding("action_kind", message, "note"))
         return False
     values = np.unique(actions)
     # Signed numbers are an amount, such as a rounded acceleration, unless they are just down, stay and up.
@@ -172,8 +179,9 @@ def encode_masks(
     if len(forbidden := np.flatnonzero(masks[np.arange(len(masks)), actions] == 0)):
         label = space.labels[actions[forbidden[0]]]
         raise StitchError(
-            f"{places(forbidden[0])}: the action {label!r} was taken, but its mask forbids it. "
-            "A mask is true for the actions that are allowed in its own row's state."
+            f"{places(forbidden[0])}: the action {label!r} was taken, but its mask forbids it. A mask is "
+            "true for the actions that are allowed in its own row's state. If the masks are only advice, "
+            "pass --action-masks ''."
         )
     return np.ascontiguousarray(masks, dtype=bool)
 

@@ -31,8 +31,6 @@ def column_ranges(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
 
 def find(values: NDArray[Any], names: list[str], role: str) -> Iterator[Extreme]:
     """Search [N, D] "observations", "actions" or "rewards" for values 100 times further out than is usual."""
-    if values.dtype.kind != "f":
-        return
     values = values.reshape(len(values), -1)
     low, high = column_ranges(values)
     for index in np.flatnonzero(~(np.maximum(-low, high) < SMALLEST_SENTINEL)):

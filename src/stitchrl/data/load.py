@@ -40,6 +40,7 @@ def load(
     terminal: str | None = None,
     timeout: str | None = None,
     done: str | None = None,
+    action_masks: str | None = None,
     categorical: Names | None = None,
     discrete: bool | None = None,
     time_limit: int | None = None,
@@ -65,6 +66,7 @@ def load(
         terminal: The flag for the task's own endings.
         timeout: The flag for episodes that were only cut off.
         done: One flag for both.
+        action_masks: The column, or Minari info, that says which actions were allowed.
         categorical: Observations that are codes rather than amounts.
         discrete: Whether the actions are choices or amounts, in place of the guess.
         time_limit: The length at which a lone flag means a time limit.
@@ -148,8 +150,10 @@ def _resolve(name: str) -> list[tuple[Path, Environment | None]]:
 def _logs_in(path: Path) -> Iterator[Path]:
     if folder := minari.data_folder(path):
         yield folder
-    elif not path.is_dir():
+    elif path.is_file():
         yield path
+    elif not path.is_dir():
+        raise StitchError(f"{path} is a pipe, a device or a broken link. Save the log to a file first.")
     else:
         for entry in sorted(path.iterdir(), key=_natural):
             is_log = entry.is_dir() or (

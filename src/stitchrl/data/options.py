@@ -31,6 +31,7 @@ class Options:
     terminal: str | None = None
     timeout: str | None = None
     done: str | None = None
+    action_masks: str | None = None
     categorical: Names | None = None
     discrete: bool | None = None
     time_limit: int | None = None

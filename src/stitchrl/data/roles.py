@@ -18,6 +18,7 @@ USUAL = {
     "terminal": "terminal terminated termination is_terminal",
     "timeout": "timeout time_out truncated truncation",
     "done": "done is_done",
+    "not_done": "not_done",
     "action_masks": "action_mask infos/action_mask",
     "action_probs": "action_prob propensity",
     "action_log_probs": "action_logp action_log_prob infos/action_log_prob",
@@ -113,6 +114,10 @@ def _matches(column: str, name: str) -> bool:
 
 def usual(role: str, columns: Sequence[str]) -> list[str]:
     stems = {name: UNIT.sub("", fold(name)) for name in columns}
+    if role == "time":  # a temperature or a count of steps must not reorder the rows
+        stems = {
+            name: stem for name, stem in stems.items() if stem != "steps" and (stem != "t" or name[0] == "t")
+        }
     if role in SEVERAL[1:]:  # a vector may be spread over numbered columns, or be a group of arrays
         stems = {name: INDEX.sub("", stem) for name, stem in stems.items()}
     for word in USUAL[role].split():

@@ -28,6 +28,7 @@ class Rows:
     terminals: Any = None
     timeouts: Any = None
     dones: Any = None  # terminals and time limits in one column
+    not_done: Any = None
     last: NDArray[np.bool_] | None = None  # [N]: the ends of the episodes, where the log names its episodes
     action_masks: Any = None
     action_probs: Any = None

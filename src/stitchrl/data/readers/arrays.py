@@ -4,7 +4,7 @@ import math
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -24,34 +24,56 @@ def read_hdf5(file: hdf5.File, options: Options) -> Rows:
 
 
 def read_npz(path: Path, options: Options) -> Rows:
-    def size(name: str) -> int:
-        with archive.open(f"{name}.npy") as member:
-            old = np.lib.format.read_magic(member) == (1, 0)
-            read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            shape, _, dtype = read_header(member)
-        if dtype.hasobject:
-            raise StitchError(
-                f"{path}: {name!r} is pickled, and opening it could run code. Save it as numbers."
-            )
-        return math.prod(shape) * dtype.itemsize
-
     with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
-        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        if not names:
+        members = [name for name in archive.namelist() if name.endswith(".npy")]
+        headers = {name.removesuffix(".npy"): _npy_header(archive.open(name)) for name in members}
+        if not headers:
             raise StitchError(
                 f"{path} is a zip archive without NumPy arrays. Save a spreadsheet as CSV; unzip others."
             )
+
+        def size(name: str) -> int:
+            shape, _, dtype = headers[name]
+            if dtype.hasobject:
+                raise StitchError(
+                    f"{path}: {name!r} is pickled, and opening it could run code. Save it as numbers."
+                )
+            return math.prod(shape) * dtype.itemsize
+
+        names = [name for name, (shape, _, dtype) in headers.items() if shape or dtype.hasobject]
         return _read(names, file.__getitem__, size, str(path), "NumPy archive", options)
 
 
+def _npy_header(member: IO[bytes]) -> tuple[Any, ...]:
+    with member:
+        if np.lib.format.read_magic(member) == (1, 0):
+            return np.lib.format.read_array_header_1_0(member)
+        return np.lib.format.read_array_header_2_0(member)
+
+
 def read_mapping(arrays: Mapping[str, Any], source: str, options: Options) -> Rows:
-    flat = named_parts(arrays) or {}
+    flat = _with_rows(arrays)
     return _read(list(flat), flat.__getitem__, lambda _: 0, source, "arrays", options)
+
+
+def _with_rows(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Without single values, such as an episode's number or total reward."""
+    return {
+        name: values
+        for name, values in (named_parts(arrays) or {}).items()
+        if values is not None and not np.isscalar(values)
+    }
 
 
 def read_episodes(episodes: Sequence[Mapping[str, Any]], source: str, options: Options) -> Rows:
     """One dict of arrays for each episode, as the Decision Transformer keeps them."""
-    flat = [named_parts(episode) or {} for episode in episodes]
+    flat = [_with_rows(episode) for episode in episodes]
+    if flags := [
+        name
+        for name, value in episodes[0].items()
+        if np.isscalar(value) and any(roles.usual(role, [str(name)]) for role in roles.FLAGS)
+    ]:
+        raise StitchError(f"{source}: {flags[0]!r} must have a value for each step, not one for the episode.")
     sizes: dict[str, Any] = {}
 
     def read(name: str) -> Any:

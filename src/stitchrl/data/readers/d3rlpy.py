@@ -21,7 +21,7 @@ def recognises(file: hdf5.File) -> bool:
 
 
 def read(file: hdf5.File, options: Options) -> Rows:
-    options.refuse(("observations", *COLUMN_OPTIONS), file.filename)
+    options.refuse(("observations", "action_masks", *COLUMN_OPTIONS), file.filename)
     return _read_episodes(file) if "num_episodes" in file else _read_flat(file)
 
 

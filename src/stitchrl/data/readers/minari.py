@@ -97,6 +97,10 @@ def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str
             pieces.append(_decode(piece[: length + extra], space or {}, budget))
         return concatenate(pieces, f"{key[0]} of {source}")
 
+    mask = "action_mask" if options.action_masks is None else options.action_masks
+    masks = column(("infos", mask)) if mask and acts["type"] == "Discrete" else None
+    if options.action_masks and masks is None:
+        raise StitchError(f"{source} has no masks of discrete actions in infos/{mask} (--action-masks).")
     rows = Rows(
         places=Places.count(source, sum(lengths)),
         format="Minari",
@@ -108,7 +112,7 @@ def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str
         terminals=column(("terminations",)),
         timeouts=column(("truncations",)),
         last=last_rows(lengths),
-        action_masks=column(("infos", "action_mask")) if acts["type"] == "Discrete" else None,
+        action_masks=masks,
         categories={
             name: _categories(leaves[name][1], sum(lengths), budget)
             for name in chosen

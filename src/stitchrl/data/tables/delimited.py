@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from statistics import mode
@@ -16,7 +17,7 @@ from stitchrl.data.options import Options
 from stitchrl.data.tables.table import BLOCK_SIZE, SAMPLE_ROWS, Block, Table, open_text, tidy_names
 from stitchrl.errors import StitchError
 
-SEPARATORS = "\t;|,"  # the comma is last, because it also appears in numbers
+SEPARATORS = "\t;|,"  # the comma loses a tie, because it also appears in numbers
 NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 COMMA_NUMBER = re.compile(r"\s*[-+−]?[\d. \xa0\u202f]*,\d+([eE][-+]?\d+)?\s*")
 THOUSANDS = re.compile(r"\s*[-+−]?[1-9]\d{0,2},\d{3}\s*")
@@ -58,7 +59,7 @@ def open_table(path: Path, options: Options) -> Table:
     )
 
 
-def _records(lines: "list[str] | io.StringIO", separator: str, first: int = 1) -> Iterator[Record]:
+def _records(lines: Iterable[str], separator: str, first: int = 1) -> Iterator[Record]:
     reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), first
     for cells in reader:
         yield Record(start, first + reader.line_num - 1, cells)
@@ -67,12 +68,10 @@ def _records(lines: "list[str] | io.StringIO", separator: str, first: int = 1) -
 
 def _layout(head: list[str], path: Path) -> tuple[str, Record, list[Record]]:
     """The separator, the header and the records below it. Titles and comments above it are skipped."""
-    for separator in SEPARATORS:
-        records = [record for record in _records(head, separator) if _width(record)]
-        widths = [_width(record) for record in records]
-        if records and (width := mode(reversed(widths))) > 1:
-            break
-    else:
+    separator = max(SEPARATORS, key=lambda separator: _agreement(head[:200], separator))
+    records = [record for record in _records(head, separator) if _width(record)]
+    widths = [_width(record) for record in records]
+    if not records or (width := mode(reversed(widths))) < 2:
         raise StitchError(
             f"{path} is not a log in a known format. As a table it would need a header, and columns that are "
             "separated by commas, semicolons, tabs or bars."
@@ -93,6 +92,12 @@ def _layout(head: list[str], path: Path) -> tuple[str, Record, list[Record]]:
         )
     header.cells[0] = header.cells[0].removeprefix("# ")  # as numpy.savetxt writes it
     return separator, header, records[index + 1 :]
+
+
+def _agreement(lines: list[str], separator: str) -> int:
+    """How many of the lines it cuts into the same number of cells."""
+    sizes = Counter(len(record.cells) for record in _records(lines, separator) if len(record.cells) > 1)
+    return max(sizes.values(), default=0)
 
 
 def _width(record: Record) -> int:

@@ -13,6 +13,8 @@ def to_polars(frame: Any) -> pl.DataFrame:
     columns = []
     for name, column in (frame.reset_index(keys) if keys else frame).items():
         values = column.to_numpy()
+        if values.dtype.kind in "mM":  # Polars has no unit of seconds
+            values = values.astype(f"{values.dtype.kind}8[us]")
         if values.dtype == object:
             values = [
                 None if empty else _plain(cell) for cell, empty in zip(values, column.isna(), strict=True)

@@ -47,7 +47,13 @@ def _by_episode(keys: Keys, episodes: pl.Series) -> tuple[Any, Flags]:
             other_episode |= other_file & parted
     if not isinstance(order, slice):
         how = "episode" if keys.times is None else "episode and time"
-        keys.findings.append(Finding("reordered", f"The rows were put in order of {how}.", "note"))
+        message = f"The rows were put in order of {how}."
+        if _changes(episodes.to_physical().to_numpy()).sum() > other_episode.sum():  # they were interleaved
+            keys.findings.append(Finding("reordered", message, "note"))
+        elif keys.times is not None:
+            keys.findings.append(
+                Finding("reordered", f"{message} If their own order is right, pass --time ''.")
+            )
     return order, np.append(other_episode, True)
 
 
@@ -62,9 +68,7 @@ def _sort(keys: Keys, episodes: pl.Series, by_file: bool) -> tuple[Any, Flags]:
     if grouped and (keys.times is None or ((keys.times[1:] >= keys.times[:-1]) | changes).all()):
         return slice(None), changes
     names = episodes.cast(pl.String)
-    by: list[Any] = (
-        [np.append(0, np.cumsum(changes))] if grouped else [names.cast(pl.Float64, strict=False), names]
-    )
+    by: list[Any] = [names.cast(pl.Float64, strict=False), names]
     by = [keys.files] * by_file + by + [keys.times] * (keys.times is not None)
     frame = pl.DataFrame({str(index): column for index, column in enumerate(by)})
     order = frame.with_row_index().sort(frame.columns, maintain_order=True)["index"].to_numpy()

@@ -14,6 +14,7 @@ from stitchrl.spaces import fold
 
 Kind = Literal["numbers", "names", "arrays"]
 ROW_NUMBERS = re.compile(r"unnamed:_\d+|index|index_level_\d+")  # as pandas writes them
+OUTCOMES = re.compile(r"(action|reward)_.*|.*_reward|returns?")  # these would give the answer away
 
 
 @dataclass
@@ -77,20 +78,18 @@ def _choose_observations(found: roles.Roles, table: Table, findings: list[Findin
     columns, usual = table.sample.columns, found.get("observations", [])
     taken = {name for role, names in found.items() if role != "observations" for name in names}
     taken |= {after for name in columns if (after := _next_column(name, columns))}
-    rest = [
-        n for n in columns if n not in taken and not roles.is_usual(n) and not ROW_NUMBERS.fullmatch(fold(n))
-    ]
+    free = [name for name in columns if name not in taken and not ROW_NUMBERS.fullmatch(fold(name))]
     # One number that happens to be called "state" is a column like any other.
     is_vector = len(usual) > 1 or any(cells.holds_arrays(table.sample[name]) for name in usual)
-    if usual and (is_vector or "next_observations" in found):
-        if unused := [name for name in rest if name not in usual]:
-            message = (
-                f"These columns are not used: {', '.join(unused)}. Add any that are state with "
-                "--observations."
-            )
-            findings.append(Finding("unused_columns", message, "note"))
-    elif rest:
-        found["observations"] = rest
+    if not (usual and (is_vector or "next_observations" in found)):
+        usual = [name for name in free if not roles.is_usual(name) and not OUTCOMES.fullmatch(fold(name))]
+    if usual:
+        found["observations"] = usual
+    if unused := [name for name in free if name not in usual]:
+        message = (
+            f"These columns are not used: {', '.join(unused)}. Add any that are state with --observations."
+        )
+        findings.append(Finding("unused_columns", message, "note"))
 
 
 def _pair_next_observations(found: roles.Roles, columns: list[str], keep_usual: bool) -> None:

@@ -11,7 +11,7 @@ from stitchrl.data.tables.order import Flags, Keys
 def check(keys: Keys, order: Any, last: Flags | None, fields: dict[str, Any]) -> Flags:
     """Add the findings, and return which of the ordered rows are exact copies of the next."""
     copies = np.zeros(len(keys.files), dtype=bool)
-    if keys.times is None:
+    if keys.times is None or (keys.has_next and keys.episodes is None):  # such rows may be shuffled
         return copies
     times, places = keys.times[order], keys.places[order]
     inside = ~(keys.flagged[order] if last is None else last)[:-1]
