@@ -27,10 +27,17 @@ def progress_bar(title: str, done: int, total: int, quiet: bool) -> Iterator[Cal
     )
     live = stderr.is_terminal or stderr.is_jupyter
     pause = 0.2 if live else LINE_EVERY
-    with progress.Progress(*columns, console=stderr, auto_refresh=False, disable=quiet) as bar:
+    bar = progress.Progress(
+        *columns,
+        console=stderr,
+        auto_refresh=False,
+        speed_estimate_period=4 * LINE_EVERY,
+        redirect_stdout=False,
+        disable=quiet,
+    )
+    with bar:
         task, due = bar.add_task(title, total=total, completed=done), time.monotonic() + pause
-        bar.advance(task, 1e-9)  # Rich estimates the time left from its second sample on
-        bar.speed_estimate_period = 4 * LINE_EVERY
+        bar.advance(task, 0)  # Rich estimates the time left from its second sample on
 
         def show(count: int) -> None:
             nonlocal due

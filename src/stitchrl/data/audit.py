@@ -22,7 +22,6 @@ BINS = 20
 class Spread:
     mean: float
     min: float
-
     max: float
     histogram: list[int]  # counts in equal bins from min to max
 

@@ -55,8 +55,8 @@ def traits(environment: Environment) -> Traits:
         return Traits(time_limit(environment))
     except (gymnasium.error.Error, TypeError) as error:
         raise StitchError(f"Gymnasium cannot make the environment {environment.id!r}: {error}") from error
-    with env:
-        return Traits(env.spec and env.spec.max_episode_steps, env.observation_space, env.action_space)
+    env.close()
+    return Traits(env.spec.max_episode_steps if env.spec else None, env.observation_space, env.action_space)
 
 
 def time_limit(environment: Environment) -> int | None:

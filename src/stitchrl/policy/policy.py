@@ -79,7 +79,7 @@ class Policy:
             sizes=self.actor.sizes,
             config=self.actor.config.model_dump(),
         )
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        _file(path).parent.mkdir(parents=True, exist_ok=True)
         write_tensors(_file(path), "policy", header.model_dump(mode="json"), self.weights().state_dict())
 
     def weights(self) -> torch.nn.Module:
@@ -107,4 +107,5 @@ def load_policy(path: str | os.PathLike[str], **settings: Any) -> Policy:
 
 
 def _file(path: str | os.PathLike[str]) -> Path:
-    return Path(path, POLICY_FILE) if Path(path).is_dir() else Path(path)
+    path = Path(path).expanduser()
+    return path / POLICY_FILE if path.is_dir() else path

@@ -1,7 +1,7 @@
 """From a log to a policy."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from stitchrl.training.metrics import MetricsLog
 from stitchrl.training.registry import Algorithm, find
 from stitchrl.training.replay import Replay
 from stitchrl.training.run import open_run, read_run
+
+RECORDED_PACKAGES = ("stitchrl", "torch", "numpy")
 
 
 def train(
@@ -53,12 +55,9 @@ def train(
         quiet: Show no progress.
         settings: The method's settings, such as `batch_size` or `width`.
     """
-    data = load(data, env=env)
-    algorithm = find(algo, data.task.actions.kind)
-    folder = None if out is None else Path(out)
-    if steps is None and folder and (earlier := read_run(folder)):
-        steps = earlier["settings"]["steps"]
-    resolved = algorithm.resolve(preset, settings if steps is None else settings | {"steps": steps})
+    data, folder = load(data, env=env), None if out is None else Path(out).expanduser()
+    request = {"algo": algo, "preset": preset, "settings": {key: str(settings[key]) for key in settings}}
+    algorithm, resolved = _resolve(data, read_run(folder) if folder else None, request, settings, steps)
     if tensorboard:
         require("tensorboard", "tensorboard")
         if not folder:
@@ -67,22 +66,13 @@ def train(
 
     target = choose_device(device)
     with seeded(seed, target), ExitStack() as stack:
-        method = build(algorithm, resolved, data, target)
-        loop = Loop(folder, quiet=quiet)
+        method, loop = build(algorithm, resolved, data, target), Loop(folder, quiet=quiet)
         if folder:
-            environment = data.task.environment
-            identity = {
-                "algo": algorithm.name,
-                "seed": int(seed),
-                "data": data.fingerprint,
-                "env": environment and environment.id,
-            }
-            versions = {package: version(package) for package in ("stitchrl", "torch", "numpy")}
-            stack.enter_context(
-                open_run(folder, identity, resolved.model_dump(mode="json"), {"versions": versions})
-            )
-            loop.metrics = MetricsLog(folder, tensorboard)
-            stack.callback(loop.metrics.close)
+            env_id = data.task.environment.id if data.task.environment else None
+            identity = {"algo": algorithm.name, "seed": int(seed), "data": data.fingerprint, "env": env_id}
+            notes = {"request": request, "versions": {name: version(name) for name in RECORDED_PACKAGES}}
+            stack.enter_context(open_run(folder, identity, resolved.model_dump(mode="json"), notes))
+            loop.metrics = stack.enter_context(closing(MetricsLog(folder, tensorboard)))
 
         def policy_at(step: int) -> Policy:
             logged = float(data.returns.mean())
@@ -94,6 +84,25 @@ def train(
         method.prepare(loop.fit)
         loop.fit(MAIN_STAGE, method, lambda step: policy_at(step).save(folder) if folder else None)
     return policy_at(resolved.steps).to("cpu")
+
+
+def _resolve(
+    data: Dataset,
+    earlier: dict[str, Any] | None,
+    request: dict[str, Any],
+    settings: dict[str, Any],
+    steps: int | None,
+) -> tuple[Algorithm, Settings]:
+    """The method and all its settings. A repeated request gets its run's, though the defaults may have changed."""
+    algo = request["algo"]
+    if earlier and earlier.get("request") == request:
+        algo, settings = earlier["identity"]["algo"], earlier["settings"]
+    elif earlier:
+        settings = settings | {"steps": earlier["settings"]["steps"]}
+    algorithm = find(algo, data.task.actions.kind)
+    return algorithm, algorithm.resolve(
+        request["preset"], settings | ({} if steps is None else {"steps": steps})
+    )
 
 
 def build(algorithm: Algorithm, settings: Settings, data: Dataset, device: torch.device) -> Method:
