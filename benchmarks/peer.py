@@ -19,7 +19,6 @@ import gymnasium
 import numpy as np
 
 LR, BATCH, TARGET_RATE, TARGET_PERIOD, CQL_WEIGHT, CQL_SAMPLES = 1e-3, 256, 0.005, 100, 1.0, 3
-EVALUATION_SEED = 1_000_000
 
 
 def train_ours(arrays, algo, seed, steps, width):
@@ -86,7 +85,7 @@ def train_d3rlpy(arrays, algo, seed, steps, width):
 def mean_return(act, env_id, episodes):
     env, total = gymnasium.make(env_id), 0.0
     for episode in range(episodes):
-        (seen, _), ended = env.reset(seed=EVALUATION_SEED + episode), False
+        (seen, _), ended = env.reset(seed=episode), False
         while not ended:
             seen, reward, terminated, truncated, _ = env.step(act(seen[None])[0])
             total, ended = total + float(reward), terminated or truncated

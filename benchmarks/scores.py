@@ -14,8 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 
-EVALUATION_SEED = 1_000_000  # clear of the episodes that `collect` logs
-
 
 def stitchrl(*arguments, threads):
     command = [Path(sys.executable).with_name("stitchrl"), *map(str, arguments)]
@@ -30,7 +28,7 @@ def measure(log, env, algo, seed, threads, acting):
         row = {"log": Path(log).stem, "algo": algo, "seed": seed, "threads": threads}
         row["seconds"] = round(time.perf_counter() - began)
         for setting in [None, *acting]:
-            options = ["--seed", EVALUATION_SEED, "--json", *(["--set", setting] if setting else [])]
+            options = ["--json", *(["--set", setting] if setting else [])]
             result = json.loads(stitchrl("evaluate", run, *options, threads=threads))
             row[setting or "score"] = round(result["normalized_score"] or result["mean_return"], 1)
         return row

@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import pandas
 import pytest
 from tasks import Valve, play_along, small, valve_id, valve_log
 
@@ -85,7 +86,9 @@ def test_aem_weighs_heads_evenly_until_it_has_seen_a_transition():
         ({"reset": [True, False]}, "reset must hold one value"),
         ({"executed": [9]}, "'9'"),
         ({"masks": [[False] * 3]}, "allows none"),
-        ({"masks": [[True] * 2]}, "masks has shape"),
+        ({"masks": [[True] * 2]}, "masks have shape"),
+        ({"masks": [[0, -np.inf, 0]]}, "must be true or false"),
+        ({"reset": [2]}, "must be true or false"),
     ],
 )
 def test_bad_input_is_an_error_and_leaves_the_memory_alone(arguments, message):
@@ -95,6 +98,54 @@ def test_bad_input_is_an_error_and_leaves_the_memory_alone(arguments, message):
     with pytest.raises(StitchError, match=message):
         agent.act(**good | arguments)
     assert all(agent.memory[name].equal(untouched.memory[name]) for name in agent.memory)
+
+
+def test_one_rows_value_is_not_spread_over_a_batch():
+    with pytest.raises(StitchError, match="each of the 2 episodes"):
+        trained("edt").start(2).act([[1000, 0]] * 2, reset=[1])
+
+
+def test_records_are_read_by_name():
+    frame = pandas.DataFrame({"a": [0, 1, 2.0], "b": [9, 5, 7.0], "action": [0.5, 1, 2], "reward": [1, 2, 3]})
+    agent, swapped = stitchrl.train(frame, "bc", steps=5).start(), frame[["b", "a"]][:1]
+    for records in ([swapped.iloc[0]], list(swapped.itertuples(index=False))):
+        assert agent.act(records) == agent.act([[0, 9]]) != agent.act([[9, 0]])
+
+
+def test_a_column_with_a_large_offset_still_counts():
+    offsets = 1.5 * np.sin(np.arange(200))
+    data = stitchrl.Dataset.from_arrays(
+        observations=5_412_000 + offsets[:, None], actions=-offsets, rewards=offsets
+    )
+    assert "coarse_column" in [finding.kind for finding in stitchrl.inspect(data).findings]
+    actions = (
+        stitchrl.train(data, "bc", steps=200, hidden=16, lr=0.01).start(2).act([[5_411_999], [5_412_001]])
+    )
+    np.testing.assert_allclose(actions, [[1], [-1]], atol=0.3)
+
+
+class MaskedValve(Valve):
+    """Its actions start at 4, and it allows only the setting 5."""
+
+    def reset(self, **options):
+        return super().reset(**options)[0], {"action_mask": [0, 1, 0]}
+
+    def step(self, action):
+        return (
+            self.draw(),
+            float(action == 5),
+            self.np_random.random() < 0.5,
+            False,
+            {"action_mask": [0, 1, 0]},
+        )
+
+
+def test_an_environments_mask_starts_at_its_first_action():
+    data = stitchrl.Dataset.from_arrays(observations=np.eye(2), actions=[4, 5], rewards=[1, 0], discrete=True)
+    result = stitchrl.evaluate(stitchrl.train(data, "bc", steps=1), lambda: MaskedValve("discrete"), 9)
+    assert result.returns == result.lengths
+    with pytest.raises(StitchError, match="`action_mask` forbids"):
+        stitchrl.collect(lambda: MaskedValve("discrete"), policy=lambda _: 4, steps=5)
 
 
 def test_dts_default_target_is_the_best_logged_return():
@@ -135,7 +186,7 @@ def test_evaluation_equals_a_plain_loop_whatever_the_batch():
         gymnasium.make("CartPole-v1"),
         [],
     )
-    for seed in range(3, 10):
+    for seed in range(3_000_000, 3_000_007):
         agent, (seen, _), rewards, ended = policy.start(), env.reset(seed=seed), [], False
         while not ended:
             seen, reward, *flags, _ = env.step(agent.act(seen[None], rewards[-1:] or None)[0])

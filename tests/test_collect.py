@@ -1,3 +1,4 @@
+import shutil
 import signal
 
 import gymnasium
@@ -18,7 +19,7 @@ def test_a_log_replays_in_its_environment(tmp_path):
     data = stitchrl.collect("CartPole-v1", tmp_path / "log", quality="random", steps=200, seed=7)
     env = gymnasium.make("CartPole-v1")
     for index in range(data.episodes):
-        episode, (seen, _) = data.episode(index), env.reset(seed=7 + index)
+        episode, (seen, _) = data.episode(index), env.reset(seed=data.recipe["first_episode_seed"] + index)
         for logged, action in zip(episode.observations, episode.actions, strict=True):
             np.testing.assert_array_equal(logged, seen)
             seen, _, terminated, _, _ = env.step(action)
@@ -52,11 +53,35 @@ def test_the_qualities_are_in_order(kind):
     assert max(means["medium"], means["medium-replay"]) < means["expert"]
 
 
-def test_a_runs_log_holds_its_evaluation(tmp_path):
+def test_a_runs_log_holds_its_actions(tmp_path):
     stitchrl.train(valve_log("continuous"), "dt", steps=20, out=tmp_path, **small("dt", "continuous"))
     data = stitchrl.collect(valve_id("continuous"), policy=tmp_path, steps=60, target_return=-5)
-    expected = stitchrl.evaluate(tmp_path, episodes=20, target_return=-5).returns
-    np.testing.assert_allclose(data.returns, expected, rtol=1e-4)
+    agent, rewards = stitchrl.load_policy(tmp_path, target_return=-5).start(20), None
+    for time in range(3):
+        actions, rewards = agent.act(data.observations[time::3], rewards), data.rewards[time::3]
+        np.testing.assert_allclose(data.actions[time::3], actions, rtol=1e-4)
+
+
+def test_logs_of_different_seeds_share_no_episodes():
+    logs = [
+        stitchrl.collect("CartPole-v1", quality="random", steps=200, seed=np.int64(seed)) for seed in (0, 1)
+    ]
+    assert not np.isin(logs[0].observations[:, 0], logs[1].observations[:, 0]).any()
+
+
+def test_a_learner_whose_log_was_deleted_starts_afresh(tmp_path, monkeypatch):
+    def collect(out):
+        return stitchrl.collect(valve_id("discrete"), out, steps=300, **LEARNER)
+
+    add = Recording.add
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(
+            Recording, "add", lambda self, episode: exit() if self.steps > 250 else add(self, episode)
+        )
+        collect(tmp_path / "log")
+    assert "unfinished_log" in [finding.kind for finding in stitchrl.inspect(tmp_path / "log").findings]
+    shutil.rmtree(tmp_path / "log")
+    assert collect(tmp_path / "log").fingerprint == collect(None).fingerprint
 
 
 @KINDS
@@ -98,8 +123,11 @@ def test_taxis_masks_and_numbered_states_reach_the_policy():
 
 def test_tuple_observations():
     data = stitchrl.collect("Blackjack-v1", policy=lambda seen: int(seen[0] < 17), steps=2000)
-    result = stitchrl.evaluate(stitchrl.train(data, "bc", steps=300, hidden=32), episodes=100)
-    assert result.returns == data.returns[:100].tolist()
+    policy = stitchrl.train(data, "bc", steps=300, hidden=32)
+    assert policy.start(2).act([(16, 10, 0), (17, 10, 0)]).tolist() == [1, 0]
+    assert stitchrl.evaluate(policy, episodes=1000).mean_return == pytest.approx(
+        data.returns.mean(), abs=0.15
+    )
 
 
 def test_a_functions_environment_keeps_its_settings_unless_it_is_wrapped():
@@ -135,6 +163,7 @@ def test_an_existing_log_is_never_replaced_by_another(tmp_path):
         ({"policy": lambda _: 4.5}, "answered 4.5"),
         ({"policy": lambda _: None}, "answered None"),
         ({"quality": "random", "noise": 2}, "from 0 to 1"),
+        ({"policy": object()}, "not a object"),
         ({"steps": 0}, "steps must be"),
     ],
 )

@@ -16,12 +16,18 @@ every_method = pytest.mark.parametrize(("algo", "kind"), METHODS)
 IMITATORS = {"bc", "tsbc"}
 
 
+def long_enough(algo, kind, **settings):
+    if algo in ("cql", "s4rl") and kind == "continuous":
+        settings["alpha"] = 0.1  # half of the log is one exact action, which the default would cling to
+    return small(algo, kind, steps=2500, lr=3e-3, **settings)
+
+
 @every_method
 def test_learns_the_known_optimum(algo, kind):
     data = valve_log(kind, skilled=algo in IMITATORS)
-    policy = stitchrl.train(data, algo, steps=2500, lr=3e-3, **small(algo, kind))
+    policy = stitchrl.train(data, algo, **long_enough(algo, kind))
     # The best return is 0. Random actions get about -1200, and copying the poor operator less than -900.
-    assert stitchrl.evaluate(policy, episodes=200, seed=10_000, quiet=True).mean_return > -300
+    assert stitchrl.evaluate(policy, episodes=200, quiet=True).mean_return > -300
 
 
 @every_method
@@ -142,8 +148,8 @@ def test_values_run_through_time_limits_but_not_terminals(algo, ending, value):
     ],
 )
 def test_variants_learn(algo, kind, settings):
-    policy = stitchrl.train(valve_log(kind), algo, steps=2500, lr=3e-3, **small(algo, kind, **settings))
-    assert stitchrl.evaluate(policy, episodes=200, seed=10_000, quiet=True).mean_return > -300
+    policy = stitchrl.train(valve_log(kind), algo, **long_enough(algo, kind, **settings))
+    assert stitchrl.evaluate(policy, episodes=200, quiet=True).mean_return > -300
 
 
 def test_without_its_kl_term_aems_attention_collapses(tmp_path):
@@ -154,6 +160,20 @@ def test_without_its_kl_term_aems_attention_collapses(tmp_path):
         return json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])["attention_entropy"]
 
     assert final_entropy(0) < 0.3 * np.log(4) < 0.8 * np.log(4) < final_entropy(1)
+
+
+def test_a_log_that_mostly_cannot_be_backed_up_is_refused():
+    random = np.random.default_rng(0)
+    shuffled = {
+        name: random.normal(size=(50, 2)) for name in ("observations", "next_observations", "actions")
+    }
+    shuffled |= {"rewards": random.normal(size=50), "terminals": np.arange(50) < 2}
+    assert stitchrl.train(shuffled, steps=1).origin.algo == "iql"
+    with pytest.raises(stitchrl.StitchError, match="shuffled transitions"):
+        stitchrl.train(shuffled, "edt")
+    masked = shuffled | {"actions": np.arange(50) % 2, "action_masks": np.ones((50, 2), bool)}
+    with pytest.raises(stitchrl.StitchError, match="Only 2 of the log's 50 steps"):
+        stitchrl.train(masked)
 
 
 def test_percent_bc_copies_only_the_best_episodes():

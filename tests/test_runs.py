@@ -22,7 +22,7 @@ from stitchrl.training.update import Optimiser
 
 # Saves all the time, so that kills often land inside a save.
 HASTY = "from stitchrl.training import loop; from stitchrl.cli import main; loop.LOG_EVERY = 10\n"
-HASTY += "loop.SaveTimer.when_due = lambda self, save: save(); main()"
+HASTY += "loop.SaveTimer.when_due = lambda self, save, delay: delay or save(); main()"
 
 
 def train(out, algo="bc", **settings):
@@ -64,7 +64,7 @@ def test_a_run_killed_at_any_moment_ends_as_an_unbroken_one(algo, setting, tmp_p
     assert not list(log.parent.glob("*.partial"))
 
 
-@pytest.mark.parametrize("algo", ["aem", "edt"])
+@pytest.mark.parametrize("algo", ["aem", "edt", "qdt"])
 def test_extending_on_a_constant_schedule_equals_one_longer_run(algo, tmp_path):
     train(tmp_path, algo, steps=31, schedule="constant")
     extended = train(tmp_path, algo, steps=120, schedule="constant")
@@ -72,14 +72,19 @@ def test_extending_on_a_constant_schedule_equals_one_longer_run(algo, tmp_path):
     assert same_weights(extended, train(tmp_path, algo, schedule="constant"))  # without steps, the run's own
 
 
-def test_extending_leaves_finished_helper_stages_alone(tmp_path):
-    train(tmp_path, "qdt", steps=10)
-    assert train(tmp_path, "qdt", steps=30).origin.steps == 30
-    assert [(line["stage"], line["step"]) for line in metrics(tmp_path)] == [
-        ("critic", 10),
-        ("train", 10),
-        ("train", 30),
-    ]
+def test_a_run_keeps_its_settings_when_the_defaults_change(tmp_path):
+    first = train(tmp_path, steps=10)
+    record = json.loads((tmp_path / "run.json").read_text())
+    record["settings"]["lr"] = 0.123  # as if that had been the default then
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    assert not same_weights(train(tmp_path, steps=20), first)
+    assert json.loads((tmp_path / "run.json").read_text())["settings"]["lr"] == 0.123
+
+
+def test_a_run_that_saved_nothing_does_not_hold_its_folder(tmp_path):
+    with pytest.raises(StitchError, match="out of memory"):
+        train(tmp_path, batch_size=10**14)
+    assert train(tmp_path, steps=2).origin.steps == 2
 
 
 @pytest.mark.parametrize(
@@ -115,7 +120,7 @@ def test_two_processes_cannot_share_a_run(tmp_path):
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
     loss, calls = BC.loss, iter(range(1000))
-    monkeypatch.setattr(loop.SaveTimer, "when_due", lambda self, save: save())
+    monkeypatch.setattr(loop.SaveTimer, "when_due", lambda self, save, delay: delay or save())
     monkeypatch.setattr(
         BC,
         "loss",

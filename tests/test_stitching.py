@@ -40,7 +40,7 @@ def test_edt_takes_the_good_ending_from_the_bad_start(length, discrete):
         return int(env.side > 0 and env.time == length)
 
     data = stitchrl.collect(lambda: env, policy=logger, steps=40 * (length + 1), quiet=True)
-    assert data.returns.tolist() == [0, 1] * 20
+    assert sorted(data.returns) == [0] * 20 + [1] * 20
     policy = stitchrl.train(data, "edt", steps=400, width=32, layers=2, quiet=True)
 
     def score(start, **settings):

@@ -32,5 +32,5 @@ def demo(out: str | os.PathLike[str] | None = None) -> dict[str, Evaluation]:
     for algo, settings in SMALL_AND_SHORT.items():
         stderr.print(f"Training {algo.upper()} on the log alone.")
         policy = train(log, algo, out=out and Path(out, algo), **settings)
-        results[algo] = evaluate(policy, seed=log.episodes, quiet=True)  # on starts that the log has not seen
+        results[algo] = evaluate(policy, quiet=True)
     return results

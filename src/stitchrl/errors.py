@@ -19,9 +19,9 @@ def choices(wrong: str, known: Iterable[str]) -> str:
     return f"{guess}Choose from: {', '.join(names)}."
 
 
-def check_at_least(least: int, **values: int | None) -> None:
+def check_at_least(least: int, **values: int) -> None:
     for name, value in values.items():
-        if value is not None and not (isinstance(value, Integral) and value >= least):
+        if not (isinstance(value, Integral) and value >= least):
             raise StitchError(f"{name} must be a whole number from {least} up, not {value!r}.")
 
 

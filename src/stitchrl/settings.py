@@ -1,7 +1,9 @@
 """Settings are frozen, typed records. Unknown keys and bad values are refused by name."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from numbers import Integral
+from types import NoneType
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
@@ -16,7 +18,7 @@ class Config(Record):
 def _split_widths(value: Any) -> Any:
     if isinstance(value, str):
         return [width for width in value.strip("[]() ").split(",") if width]
-    return [value] if isinstance(value, int) else value
+    return [value] if isinstance(value, Integral) else value
 
 
 Widths = Annotated[tuple[PositiveInt, ...], BeforeValidator(_split_widths), Field(min_length=1)]
@@ -31,8 +33,10 @@ def parse(kind: type[C], values: Mapping[str, Any], owner: str) -> C:
     for key in values:
         if key not in kind.model_fields:
             raise StitchError(f"{owner} has no setting {key!r}. {choices(key, sorted(kind.model_fields))}")
+    optional = {key for key in values if NoneType in get_args(kind.model_fields[key].annotation)}
+    unset = {key: None for key in optional if str(values[key]).lower() in ("none", "null")}
     try:
-        return kind.model_validate(values)
+        return kind.model_validate({**values, **unset})
     except ValidationError as error:
         place = error.errors()[0]["loc"][:1]
         # A union reports one reason for each of its members.

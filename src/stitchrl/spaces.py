@@ -34,7 +34,7 @@ class Column(Record):
     def encode(self, values: Any) -> NDArray[np.float32]:
         """[B, *shape] -> [B, width], with categories one-hot."""
         what = f"Column {self.name!r}"
-        array = _numbers(values, what) if self.categories is None else np.asarray(values)
+        array = numbers(values, what) if self.categories is None else np.asarray(values)
         if array.shape == self.shape:  # one value, without a batch axis
             array = array[None]
         if math.prod(array.shape[1:]) != math.prod(self.shape):
@@ -63,7 +63,7 @@ class Observations(Record):
         """A batch in the user's form -> [B, *shape], checked to be finite."""
         if self.columns and not self._is_encoded(observations):
             observations = self._join(observations)
-        array = _numbers(observations, "Observations")
+        array = numbers(observations, "Observations")
         if array.shape[1:] != self.shape:
             raise StitchError(f"Observations must have shape {_batch(self.shape)}, not {array.shape}.")
         if self.dtype == "uint8":
@@ -86,7 +86,7 @@ class Observations(Record):
         if parts is None:
             table = np.asarray(batch, dtype=object)
             if table.shape[1:] == self.shape and not any(column.categories for column in self.columns):
-                return _numbers(table, "Observations")
+                return numbers(table, "Observations")
             if table.shape[1:] != (len(names),):
                 raise StitchError(
                     f"Observations must have shape {_batch((len(names),))}, not {table.shape}, "
@@ -115,7 +115,7 @@ class ContinuousActions(Record):
         """A batch in the user's form -> [B, size]."""
         if self.columns and (parts := named_parts(actions)) is not None:
             actions = _side_by_side([Column(name=name).encode(_pick(parts, name)) for name in self.columns])
-        array = _numbers(actions, "Actions")
+        array = numbers(actions, "Actions")
         if array.ndim < 2 and self.size in (1, array.size):
             array = array.reshape(-1, self.size)
         if math.prod(array.shape[1:]) != self.size:
@@ -146,6 +146,22 @@ class DiscreteActions(Record):
     def decode(self, indices: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(self.labels)[indices]
 
+    def encode_masks(self, masks: Any, first: int = 0) -> NDArray[np.bool_]:
+        """Masks with a column for each label, or for each action number from `first` -> [B, labels]."""
+        allowed, labels = flags(masks, "Action masks"), np.asarray(self.labels)
+        if allowed.ndim == 2 and allowed.shape[1] == self.size:
+            return allowed
+        if (
+            allowed.ndim == 2
+            and labels.dtype.kind == "i"
+            and first <= labels[0] <= labels[-1] < first + allowed.shape[1]
+        ):
+            return np.ascontiguousarray(allowed[:, labels - first])
+        raise StitchError(
+            f"The action masks have shape {allowed.shape}. They need a row for each observation, and a column "
+            f"for each action number or for each of the logged actions {self.labels}."
+        )
+
 
 Actions = ContinuousActions | DiscreteActions
 
@@ -164,6 +180,19 @@ class Task(Record):
     environment: Environment | None = None
 
 
+def flags(values: Any, what: str) -> NDArray[np.bool_]:
+    """Booleans, or 0 and 1. Other numbers may be indices or additive masks, which would be misread."""
+    array = values if isinstance(values, np.ndarray) and values.dtype == bool else numbers(values, what)
+    if not ((array == 0) | (array == 1)).all():
+        raise StitchError(f"{what} must be true or false, or 0 or 1.")
+    return array.astype(bool, order="C", copy=False)
+
+
+def is_constant(low: NDArray[Any], high: NDArray[Any]) -> NDArray[np.bool_]:
+    """Whether columns with these extremes never move by more than rounding."""
+    return high - low <= np.spacing(np.maximum(-low, high))
+
+
 def fold(name: str) -> str:
     """The form in which column names are compared: without case, padding or a choice of word separator."""
     words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").replace("-", " ")
@@ -172,8 +201,10 @@ def fold(name: str) -> str:
 
 def named_parts(batch: Any, tuples: bool = False) -> dict[str, Any] | None:
     """A mapping, data frame or list of records as {name: values}, or None. Nested names are joined by "/"."""
-    if isinstance(batch, list) and batch and isinstance(batch[0], Mapping):
-        records = [named_parts(record, tuples=False) or {} for record in batch]
+    if hasattr(batch, "_asdict"):  # a named tuple
+        batch = batch._asdict()
+    if isinstance(batch, list) and batch and not hasattr(batch[0], "columns") and named_parts(batch[0]):
+        records = [named_parts(record) or {} for record in batch]
         return {name: [record.get(name) for record in records] for name in records[0]}
     if tuples and isinstance(batch, tuple):
         batch = dict(enumerate(batch))
@@ -203,7 +234,7 @@ def _side_by_side(blocks: list[NDArray[np.float32]]) -> NDArray[np.float32]:
     return np.concatenate(blocks, axis=1)
 
 
-def _numbers(values: Any, what: str) -> NDArray[np.float32]:
+def numbers(values: Any, what: str) -> NDArray[np.float32]:
     try:
         with np.errstate(over="ignore"):  # the callers report infinities
             return np.asarray(values, dtype=np.float32)
@@ -216,7 +247,7 @@ def _indices(values: NDArray[Any], labels: Labels, what: str) -> NDArray[np.int6
     if known.dtype.kind == "U":
         values = values.astype(str)
     elif values.dtype.kind not in "iub" or known.dtype.kind == "f":
-        values, known = _numbers(values, what), known.astype(np.float32)
+        values, known = numbers(values, what), known.astype(np.float32)
     indices = np.searchsorted(known, values).clip(max=len(known) - 1)
     if (unknown := known[indices] != values).any():
         value = str(values[unknown][0])

@@ -66,7 +66,15 @@ class DiscreteCQLSettings(DQNSettings):
 
 @register("cql", DiscreteCQLSettings, "discrete")
 class DiscreteCQL(QLearning):
-    paper = dict(QLearning.paper, steps=1_000_000, lr=6.25e-5, batch_size=32, target_period=8000, alpha=1.0)
+    paper = dict(
+        QLearning.paper,
+        steps=1_000_000,
+        hidden=(256, 256),
+        lr=6.25e-5,
+        batch_size=32,
+        target_period=8000,
+        alpha=1.0,
+    )
     settings: DiscreteCQLSettings
 
     def loss(self, batch: Batch) -> Terms:

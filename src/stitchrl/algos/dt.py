@@ -4,8 +4,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 
 from stitchrl.algos.losses import imitation, masked_mean
+from stitchrl.console import stderr
 from stitchrl.policy.windowed import WindowedActor, WindowedConfig
-from stitchrl.training.method import Method, Phase, Settings, Terms
+from stitchrl.training.method import Fit, Method, Phase, Settings, Terms
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Replay
 from stitchrl.training.windows import Window, Windows
@@ -49,6 +50,10 @@ class DT(Method):
         first, _ = self.replay.episode_bounds()
         self.actor.returns.fit(to_go[self.windows.steps])
         self.actor.best_return.copy_(to_go[first].max())
+
+    def prepare(self, fit: Fit) -> None:
+        if self.actor.config.target_return is None:
+            stderr.print(f"The default target_return is {self.actor.best_return.item():.6g}.", style="dim")
 
     def sample(self) -> Window:
         return self.windows.sample(self.settings.batch_size)

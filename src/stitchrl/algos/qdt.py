@@ -62,6 +62,7 @@ class QDT(DT):
         values = unit * in_chunks(lambda chunk: state_values(critic, chunk), rows)
         self.gains = relabel_gains(self.replay, self.windows.to_go, values)
         self.fit_returns(self.windows.to_go + self.gains)
+        super().prepare(fit)
 
     def critic(self, replay: Replay) -> CQL | DiscreteCQL:
         settings = self.settings

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stitchrl.algos.bc import BC, BCSettings, best_steps
 from stitchrl.algos.losses import backup, squared, twin_error
+from stitchrl.errors import StitchError
 from stitchrl.nets.mlp import mlp
 from stitchrl.policy.feedforward import normal_log_density
 from stitchrl.settings import Fraction, Widths
@@ -51,6 +52,8 @@ class Model(Learner):
     def __init__(self, replay: Replay, settings: TSBCSettings) -> None:
         super().__init__(replay, settings)
         self.rows = replay.has_next.nonzero()[:, 0]
+        if not len(self.rows):
+            raise StitchError("No step in this log has a next observation, which TS+BC needs. Use bc.")
         self.states, self.actions = replay.sizes.observations, replay.sizes.actions
 
     def sample(self) -> Batch:

@@ -21,9 +21,9 @@ def evaluate(
         run: A run's folder, or a policy file.
         env: A Gymnasium id. By default, the one that the run remembers.
         episodes: How many to play.
-        seed: Episode i is seeded with this plus i.
+        seed: Equal seeds give equal episodes.
         parallel: The most episodes played at once.
-        max_steps: Where to cut an episode. By default, at the environment's time limit.
+        max_steps: Where to cut an episode, if the environment's own time limit has not come first.
         settings: An acting setting as KEY=VALUE, such as history=5. May be repeated.
         json: Print one JSON object.
     """

@@ -24,7 +24,7 @@ def keywords(assignments: tuple[str, ...], function: Callable[..., Any]) -> dict
             raise StitchError(f"--set takes KEY=VALUE, such as --set lr=0.001, not {assignment!r}.")
         if key in signature(function).parameters:
             raise StitchError(f"{key} is not a setting, but an argument of the command. See --help.")
-        settings[key] = None if value in ("None", "null") else value
+        settings[key] = value
     return settings
 
 

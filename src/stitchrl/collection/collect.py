@@ -20,17 +20,17 @@ from stitchrl.collection.online import (
 )
 from stitchrl.collection.players import Behaviour, NoisyPlayer
 from stitchrl.collection.recording import Recording, task_of
-from stitchrl.console import progress_bar
+from stitchrl.console import progress_bar, stderr
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
+from stitchrl.device import seeded
 from stitchrl.envs.make import Env, MakeEnv, open_envs, step_limit
 from stitchrl.envs.play import play
 from stitchrl.errors import StitchError, check_at_least, choices
 from stitchrl.policy.policy import Policy, load_policy
 from stitchrl.settings import parse
-from stitchrl.training.device import seeded
 from stitchrl.training.loop import Loop, SaveTimer, deferred_interrupt
-from stitchrl.training.run import open_run
+from stitchrl.training.run import checkpoints, open_run, read_run
 
 QUALITIES = ("random", "medium-replay", "medium", "expert")
 PARALLEL = 16  # episodes that a policy plays at once
@@ -74,6 +74,9 @@ def collect(
     if settings and not learns:
         raise StitchError(f"There is no learner or run here to take the setting {next(iter(settings))!r}.")
 
+    # Episodes take consecutive seeds from these, which lie far from each other's and from other logs'.
+    log_seed, learner_seed = (int(word) >> 1 for word in np.random.SeedSequence(seed).generate_state(2))
+
     with ExitStack() as stack:
         plays_policy = isinstance(behaviour, Policy) or quality in ("medium", "expert")
         fitted = behaviour.task if isinstance(behaviour, Policy) else None
@@ -84,6 +87,7 @@ def collect(
             "source": quality or _name(behaviour),
             "steps": int(steps),
             "seed": int(seed),
+            "first_episode_seed": log_seed,
             "noise": float(noise),
         }
         if learns:
@@ -101,20 +105,23 @@ def collect(
                 log if quality == "medium-replay" else Recording(task, length, {}, work and work / "history")
             )
             loop = Loop(work, quiet=quiet)
-            # Its episodes' seeds lie clear of those of the log that it then plays.
-            learner_seed = seed if history is log else seed + 2**32
+            learner_seed = log_seed if history is log else learner_seed
             behaviour = _learn(loop, "learner", envs[0], history, learner_settings, learner_seed)
             if quality == "medium":  # the same seed repeats the same learning, to stop earlier
                 earlier = learner_settings.model_copy(update={"steps": steps_to_medium(history.dataset())})
                 behaviour = _learn(loop, "medium", envs[0], history, earlier, learner_seed)
             noise = max(noise, learner_settings.final_noise)
-        _record(log, envs, behaviour, seed, noise, quiet)
+        _record(log, envs, behaviour, log_seed, noise, quiet)
         return log.dataset()
 
 
 def _check_source(quality: str | None, policy: object, noise: float) -> str | None:
     if quality is not None and policy is not None:
         raise StitchError("Give a quality or a policy, not both.")
+    if not (isinstance(policy, Policy | str | os.PathLike | None) or callable(policy)):
+        raise StitchError(
+            f"policy is a Policy, a run's folder or a function of an observation, not a {type(policy).__name__}."
+        )
     if quality is None and policy is None:
         quality = "medium-replay"
     if quality is not None and quality not in QUALITIES:
@@ -149,11 +156,13 @@ def _workshop(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> It
         if not repeatable:
             raise StitchError(f"{path} holds a log that a Python function shaped, so it cannot be resumed.")
     work = path.with_name(f"{path.name}.unfinished")
+    if not repeatable and read_run(work):
+        raise StitchError(f"{work} holds a learner that a Python function shaped, so it cannot be resumed.")
     with open_run(work, identity=recipe, settings={"steps": recipe["steps"]}, notes={}):
         try:
             yield work
         except BaseException:
-            if not any(work.glob("checkpoint*")):
+            if not checkpoints(work):
                 shutil.rmtree(work)
             raise
     shutil.rmtree(work)
@@ -162,6 +171,8 @@ def _workshop(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> It
 def _learn(
     loop: Loop, stage: str, env: Env, history: Recording, settings: OnlineSettings, seed: int
 ) -> Policy:
+    if not history.episodes:  # a learner is of no use without the episodes that it learnt from
+        loop.forget_later_stages()
     with seeded(seed, torch.device("cpu")):
         learner = OnlineLearner(env, history, settings, seed)
         loop.fit(stage, learner, lambda _: history.save())
@@ -188,4 +199,6 @@ def _record(
         finally:  # whatever stopped it, the whole episodes are worth keeping
             log.save()
     if interrupt.is_set():
+        if log.path:
+            stderr.print(f"Stopped, with {log.steps:,} steps saved in {log.path}")
         raise KeyboardInterrupt

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.spaces import Discrete, Space
 from numpy.typing import NDArray
 
+from stitchrl.envs.make import first_action
 from stitchrl.errors import StitchError
 from stitchrl.policy.policy import Policy
 
@@ -26,7 +27,11 @@ class NoisyPlayer:
         self, behaviour: Behaviour, space: Space[Any], batch: int, seed: int, noise: float, hold: bool = False
     ) -> None:
         self.behaviour, self.noise, self.hold = behaviour, 1.0 if behaviour is None else noise, hold
-        self.agent = behaviour.start(batch, seed) if isinstance(behaviour, Policy) else None
+        self.agent = (
+            behaviour.start(batch, seed, first_action=first_action(space))
+            if isinstance(behaviour, Policy)
+            else None
+        )
         # Not `seed` itself, which the environment and the agent draw from.
         self.random = np.random.default_rng([seed, 1])
         self.space = copy.deepcopy(space)
@@ -39,7 +44,7 @@ class NoisyPlayer:
         chosen = self._choose(observations, rewards, masks)
         actions = chosen.copy()
         for row, mask in enumerate([None] * len(actions) if masks is None else masks):
-            if self.held[row] and (mask is None or mask[self.last[row] - getattr(self.space, "start", 0)]):
+            if self.held[row] and (mask is None or mask[self.last[row] - first_action(self.space)]):
                 self.held[row] -= 1
                 actions[row] = self.last[row]
             elif self.random.random() < self.noise:
@@ -62,7 +67,8 @@ class NoisyPlayer:
             actions = self.agent.act(observations, rewards, executed=self.executed, masks=masks)
             return actions.reshape(self.last.shape).astype(self.last.dtype)
         if callable(self.behaviour):
-            return np.stack([self._checked(self.behaviour(observation)) for observation in observations])
+            # Copies, because the function might change what the log has recorded.
+            return np.stack([self._checked(self.behaviour(seen)) for seen in copy.deepcopy(observations)])
         return self.last
 
     def _checked(self, answer: Any) -> NDArray[Any]:

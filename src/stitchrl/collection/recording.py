@@ -29,9 +29,10 @@ def task_of(env: Env, environment: Environment | None) -> Task:
         actions = ContinuousActions(low=tuple(space.low.flat), high=tuple(space.high.flat))
     else:
         raise StitchError(f"Collecting needs Discrete or bounded Box actions, not {space}.")
+    blank = create_empty_array(env.observation_space, 1)
     sample = Rows(
         places=Places.count("the environment", 1),
-        observations=create_empty_array(env.observation_space, 1),
+        observations=dict(enumerate(blank)) if isinstance(blank, tuple) else blank,
         categories=encoding.declared_categories(env.observation_space),
         actions=None,
         rewards=np.zeros(1),
@@ -60,16 +61,23 @@ class Recording:
         if not (steps := min(len(played.rewards), self.room)):
             return
         observations = self.task.observations.encode(played.observations[: steps + 1])
+        actions = self.task.actions.encode(np.array(played.actions[:steps]))
+        masks = np.array(played.masks[:steps]) if played.masked else None
+        if masks is not None and not masks[np.arange(steps), actions.tolist()].all():
+            raise StitchError(
+                "The policy took an action that the environment's `action_mask` forbids. Keep to the mask, or "
+                "remove it from `info` with a wrapper if it is only advice."
+            )
         episode = Dataset(
             task=self.task,
             observations=observations[:-1],
-            actions=self.task.actions.encode(np.array(played.actions[:steps])),
+            actions=actions,
             rewards=np.array(played.rewards[:steps], dtype=np.float32),
             offsets=np.array([0, steps]),
             terminated=np.array([played.terminated and steps == len(played.rewards)]),
             final_observations=observations[-1:],
             has_final=np.array([True]),
-            action_masks=np.array(played.masks[:steps]) if played.masks else None,
+            action_masks=masks,
         )
         self.episodes.append(episode)
         self.steps += steps

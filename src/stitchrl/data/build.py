@@ -29,6 +29,7 @@ def build(rows: Rows, options: Options) -> Dataset:
     rows.categories = encoding.declared_categories(traits.observation_space) | rows.categories
     space = rows.space or encoding.encode_observations(rows, options)
     _check_lengths(rows)
+    _note_other_observations(rows, space, traits)
     _make_flags(rows)
     finals, has_final = _take_extra_observations(rows)  # one of `finals` for each row that has one
     bad = _bad_rows(rows, space, finals, options)
@@ -109,6 +110,17 @@ def _check_lengths(rows: Rows) -> None:
     if len({len(getattr(rows, field)) for field in fields}) > 1:
         sizes = ", ".join(f"{rows.names.get(field, field)} {len(getattr(rows, field)):,}" for field in fields)
         raise StitchError(f"The arrays of {rows.places.name} must have the same length, but have: {sizes}.")
+
+
+def _note_other_observations(rows: Rows, space: Observations, traits: catalog.Traits) -> None:
+    if type(traits.observation_space).__name__ == "Box" and space.dtype == "float32":
+        theirs = int(np.prod(traits.observation_space.shape))
+        if space.shape[0] != theirs and (space.shape[0], theirs) != catalog.PADDED_ANT:
+            message = (
+                f"The log has {space.shape[0]} observations and the environment {theirs}, so a policy cannot be "
+                "evaluated there. Check --env and --observations."
+            )
+            rows.findings.append(Finding("other_observations", message))
 
 
 def _make_flags(rows: Rows) -> None:

@@ -11,11 +11,16 @@ from stitchrl.data import extremes, jumps
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.origin import Finding, count
 from stitchrl.data.rows import last_rows
-from stitchrl.spaces import DiscreteActions, Labels
+from stitchrl.spaces import DiscreteActions, Labels, is_constant
 
 
 def run(data: Dataset) -> Iterator[Finding]:
     yield from _values(data)
+    if isinstance(planned := data.recipe.get("steps"), int) and data.steps < planned:
+        message = (
+            f"The log has {data.steps:,} of its {planned:,} steps. Repeat its `collect` command to finish it."
+        )
+        yield Finding("unfinished_log", message)
     for column in data.task.observations.columns:
         yield from _spellings(repr(column.name), column.categories or ())
     if isinstance(space := data.task.actions, DiscreteActions):
@@ -56,7 +61,8 @@ def _values(data: Dataset) -> Iterator[Finding]:
             yield Finding("extreme_value", message, "error" if found.absurd else "warning")
         if role == "observations":
             yield from _final_values(data, low, high)
-        constant = [repr(names[index]) for index in np.flatnonzero(low == high)]
+            yield from _coarse_columns(low, high, names)
+        constant = [repr(names[index]) for index in np.flatnonzero(is_constant(low, high))]
         if constant and role != "rewards":
             listed = ", ".join(constant[:5]) + (f" and {len(constant) - 5} more" if len(constant) > 5 else "")
             effect = "ignore them" if role == "observations" else "answer with those values"
@@ -68,6 +74,16 @@ def _values(data: Dataset) -> Iterator[Finding]:
         ):  # a cost for each step counts if episodes can end
             message = f"Every reward is {low[0]:g}, so no behaviour is better than another. Check --reward."
             yield Finding("constant_reward", message)
+
+
+def _coarse_columns(low: NDArray[Any], high: NDArray[Any], names: list[str]) -> Iterator[Finding]:
+    resolution = np.spacing(np.maximum(-low, high))
+    for index in np.flatnonzero((high - low < 100 * resolution) & ~is_constant(low, high))[:3]:
+        message = (
+            f"{names[index]!r} varies by only {high[index] - low[index]:.3g} around {low[index]:.6g}, where "
+            f"float32 rounds to steps of {resolution[index]:.3g}. Subtract an offset to keep its detail."
+        )
+        yield Finding("coarse_column", message)
 
 
 def _final_values(data: Dataset, low: NDArray[Any], high: NDArray[Any]) -> Iterator[Finding]:

@@ -163,19 +163,7 @@ def encode_masks(
     """Masks with a column for each action number from `first`, or for each label -> [N, labels]."""
     if not isinstance(space, DiscreteActions):
         raise StitchError("Action masks need discrete actions, but these are continuous. Pass --discrete.")
-    if masks.ndim != 2 or not ((masks == 0) | (masks == 1)).all():
-        raise StitchError(
-            f"Action masks must be true or false, with shape (steps, actions), not {masks.dtype} "
-            f"{masks.shape}."
-        )
-    if masks.shape[1] != space.size:
-        labels = np.asarray(space.labels)
-        if labels.dtype.kind != "i" or labels[0] < first or labels[-1] - first >= masks.shape[1]:
-            raise StitchError(
-                f"The action masks have {masks.shape[1]} columns. They need one for each action number, "
-                f"or one for each of the logged actions {space.labels}."
-            )
-        masks = masks[:, labels - first]
+    masks = space.encode_masks(masks, first)
     if len(forbidden := np.flatnonzero(masks[np.arange(len(masks)), actions] == 0)):
         label = space.labels[actions[forbidden[0]]]
         raise StitchError(
@@ -183,7 +171,7 @@ def encode_masks(
             "true for the actions that are allowed in its own row's state. If the masks are only advice, "
             "pass --action-masks ''."
         )
-    return np.ascontiguousarray(masks, dtype=bool)
+    return masks
 
 
 def _parts(observations: Any, steps: int) -> dict[str, NDArray[Any]]:

@@ -16,6 +16,9 @@ REFERENCE_RETURNS = {
     "Ant": (-325.6, 3879.7),
 }
 
+# D4RL's Ant logs have 111 columns. Gymnasium's Ant-v4 has the first 27; the rest are contact forces, all zero.
+PADDED_ANT = (111, 27)
+
 
 @dataclass(frozen=True)
 class Traits:

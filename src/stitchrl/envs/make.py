@@ -11,15 +11,12 @@ import numpy as np
 from gymnasium.wrappers import TransformObservation
 from pydantic import ValidationError
 
-from stitchrl.envs.catalog import choose, describe
+from stitchrl.envs.catalog import PADDED_ANT, choose, describe
 from stitchrl.errors import StitchError
 from stitchrl.spaces import DiscreteActions, Environment, Task
 
 Env = gymnasium.Env[Any, Any]
 MakeEnv = Callable[[], Env]
-
-# D4RL's Ant logs end with 84 columns of contact forces, all zero, which Gymnasium's Ant-v4 leaves out.
-D4RL_ANT_COLUMNS, ANT_COLUMNS = 111, 27
 
 
 @contextmanager
@@ -41,7 +38,9 @@ def open_envs(
     with ExitStack() as stack:
         envs = [stack.enter_context(factory()) for _ in range(count)]
         if len({id(made.unwrapped) for made in envs}) < count:
-            raise StitchError("The function must make a new environment on each call, or set parallel=1.")
+            raise StitchError(
+                "The function must make a new environment on each call: several are played at once."
+            )
         yield (
             environment or _record(envs[0], remembered),
             [_fit_to_task(made, task) if task else made for made in envs],
@@ -51,6 +50,11 @@ def open_envs(
 def step_limit(env: Env, longest_logged: int = 0) -> int:
     """The environment's time limit. Without one, a bound that keeps a stuck policy from running for ever."""
     return (env.spec and env.spec.max_episode_steps) or max(10_000, 10 * longest_logged)
+
+
+def first_action(space: gymnasium.Space[Any]) -> int:
+    """The action that the first entry of an environment's mask stands for."""
+    return int(space.start) if isinstance(space, gymnasium.spaces.Discrete) else 0
 
 
 def _resolve(env_id: str | None, remembered: Environment | None) -> Environment:
@@ -102,13 +106,9 @@ def _fit_to_task(env: Env, task: Task) -> Env:
     if not fits:
         raise StitchError(f"The policy answers with {ours}, but the environment's actions are {space}.")
 
+    logged, given = PADDED_ANT
     is_ant = env.spec is not None and env.spec.name == "Ant"
-    if is_ant and (task.observations.shape, env.observation_space.shape) == (
-        (D4RL_ANT_COLUMNS,),
-        (ANT_COLUMNS,),
-    ):
-        padded = gymnasium.spaces.Box(-np.inf, np.inf, (D4RL_ANT_COLUMNS,), np.float64)
-        return TransformObservation(
-            env, lambda seen: np.pad(seen, (0, D4RL_ANT_COLUMNS - ANT_COLUMNS)), padded
-        )
+    if is_ant and task.observations.shape == (logged,) and env.observation_space.shape == (given,):
+        padded = gymnasium.spaces.Box(-np.inf, np.inf, (logged,), np.float64)
+        return TransformObservation(env, lambda seen: np.pad(seen, (0, logged - given)), padded)
     return env

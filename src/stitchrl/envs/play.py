@@ -10,6 +10,7 @@ from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
 from stitchrl.envs.make import Env
+from stitchrl.errors import StitchError
 
 
 class Player(Protocol):
@@ -26,6 +27,7 @@ class Episode:
     masks: list[Any] = field(default_factory=list)  # likewise, where the environment gives `action_mask`
     actions: list[Any] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
+    masked: bool = False
     terminated: bool = False
     truncated: bool = False  # by the environment. With neither flag, `max_steps` cut the episode
 
@@ -35,7 +37,13 @@ class Episode:
         else:
             del self.observations[:], self.masks[:]
         self.observations.append(observation)
+        ended = self.terminated or self.truncated
+        if self.rewards and not ended and ("action_mask" in info) != self.masked:
+            raise StitchError(
+                "The environment must give `action_mask` at its reset and at every step, or never."
+            )
         if "action_mask" in info:
+            self.masked = True
             self.masks.append(np.array(info["action_mask"], dtype=bool))
 
 
@@ -52,7 +60,7 @@ def play(
         actions = player.act(
             [episode.observations[-1] for _, episode in running],
             [episode.rewards[-1] if episode.rewards else 0.0 for _, episode in running],
-            masks=np.array([episode.masks[-1] for _, episode in running]) if running[0][1].masks else None,
+            masks=np.array([episode.masks[-1] for _, episode in running]) if episodes[0].masked else None,
         )
         if isinstance(action_space, Box):
             actions = actions.reshape(-1, *action_space.shape).astype(action_space.dtype)

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from stitchrl.console import progress_bar, stderr
-from stitchrl.envs.make import MakeEnv, open_envs, step_limit
+from stitchrl.envs.make import MakeEnv, first_action, open_envs, step_limit
 from stitchrl.envs.play import play
 from stitchrl.errors import check_at_least
 from stitchrl.evaluation.statistics import mean_interval
 from stitchrl.policy.policy import Policy, load_policy
+
+SEED_STRIDE = 1_000_000  # so that evaluations with different seeds share no episodes
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def evaluate(
     quiet: bool = False,
     **settings: Any,
 ) -> Evaluation:
-    """Play `episodes` whole episodes. Episode i starts from `env.reset(seed=seed + i)`.
+    """Play `episodes` whole episodes. Episode i starts from `env.reset(seed=1_000_000 * seed + i)`.
 
     Args:
         policy: A policy, or a run's folder.
@@ -61,24 +63,25 @@ def evaluate(
         episodes: How many to play.
         seed: Seeds the environments and the policy's own draws.
         parallel: The most episodes played at once.
-        max_steps: Where to cut an episode. By default, at the environment's time limit.
+        max_steps: Where to cut an episode, if the environment's own time limit has not come first.
         quiet: Show no progress.
         settings: Acting settings, as in `Policy.adjust`.
     """
     policy = (policy if isinstance(policy, Policy) else load_policy(policy)).adjust(**settings)
-    check_at_least(1, episodes=episodes, parallel=parallel, max_steps=max_steps)
+    check_at_least(1, episodes=episodes, parallel=parallel, max_steps=1 if max_steps is None else max_steps)
     check_at_least(0, seed=seed)
     if (origin := policy.origin).steps < origin.planned_steps:
         stderr.print(f"This run is unfinished: {origin.steps:,} of {origin.planned_steps:,} updates.")
 
-    played = []
+    played, all_seeds = [], range(SEED_STRIDE * seed, SEED_STRIDE * seed + episodes)
     with ExitStack() as stack:
         environment, envs = stack.enter_context(open_envs(env, min(parallel, episodes), policy.task))
         show = stack.enter_context(progress_bar("evaluate", 0, episodes, quiet))
         limit = max_steps or step_limit(envs[0], policy.actor.sizes.horizon)
         for first in range(0, episodes, parallel):
-            seeds = range(seed + first, seed + min(first + parallel, episodes))
-            played += play(envs, policy.start(len(seeds), seeds[0]), seeds, limit)
+            seeds = all_seeds[first : first + parallel]
+            agent = policy.start(len(seeds), seeds[0], first_action=first_action(envs[0].action_space))
+            played += play(envs, agent, seeds, limit)
             show(len(played))
 
     if not max_steps and (cut := sum(not (episode.terminated or episode.truncated) for episode in played)):

@@ -10,19 +10,23 @@ from torch import Tensor
 from stitchrl.errors import StitchError, check_at_least
 from stitchrl.policy.actor import Actor, Step
 from stitchrl.policy.scaling import Scaling
-from stitchrl.spaces import DiscreteActions, Task
+from stitchrl.spaces import DiscreteActions, Task, flags, numbers
 
 # Standard deviations. Far short of where float32 overflows inside a network, and NaN would pick action 0.
 LARGEST_OBSERVATION = 1e12
+LARGEST_REWARD = 1e15
 
 
 class Agent:
     """Plays `batch` episodes side by side. Made by `Policy.start`."""
 
-    def __init__(self, task: Task, scaling: Scaling, actor: Actor, batch: int, seed: int) -> None:
+    def __init__(
+        self, task: Task, scaling: Scaling, actor: Actor, batch: int, seed: int, first_action: int
+    ) -> None:
         check_at_least(1, batch=batch)
         check_at_least(0, seed=seed)
         self._task, self._scaling, self._actor = task, scaling, actor
+        self._first_action = first_action
         self._device = scaling.reward_gain.device
         self._random = np.random.default_rng(seed)
         self._time = np.zeros(batch, dtype=np.int64)
@@ -55,7 +59,9 @@ class Agent:
         scaled = self._scaling.observations(self._rows(self._task.observations.encode(observations)))
         if not scaled.abs().max() < LARGEST_OBSERVATION:
             raise StitchError("An observation is absurdly far from the logged ones. Check its units.")
-        time = self._time if reset is None else np.where(self._each("reset", reset, bool), 0, self._time)
+        time = self._time
+        if reset is not None:
+            time = np.where(self._each("reset", flags(reset, "reset")), 0, time)
         last_actions = self._last_actions
         if executed is not None:
             last_actions = self._scaling.actions(self._rows(self._task.actions.encode(executed), "executed"))
@@ -74,7 +80,12 @@ class Agent:
 
     def keep(self, rows: ArrayLike) -> None:
         """Carry on with these rows of the batch only, as when the other episodes have ended."""
-        kept = np.arange(self.batch)[np.asarray(rows)]
+        try:
+            kept = np.arange(self.batch)[np.asarray(rows)].ravel()
+        except IndexError:
+            kept = np.arange(0)
+        if not len(kept):
+            raise StitchError(f"keep takes a mask or indices of at least one of the {self.batch} rows.")
         self._time = self._time[kept]
         self._last_actions = self._last_actions[kept]
         self.memory = {name: tensor[kept] for name, tensor in self.memory.items()}
@@ -84,11 +95,10 @@ class Agent:
             raise StitchError(f"{name} has {len(array)} rows, but the agent's batch is {self.batch}.")
         return torch.from_numpy(array.copy()).to(self._device)
 
-    def _each(self, name: str, values: ArrayLike, dtype: type) -> NDArray[Any]:
-        try:
-            return np.broadcast_to(np.ravel(values).astype(dtype), self.batch)
-        except (TypeError, ValueError):
-            raise StitchError(f"{name} must hold one value for each of the {self.batch} episodes.") from None
+    def _each(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        if values.ndim and values.size != self.batch:
+            raise StitchError(f"{name} must hold one value for each of the {self.batch} episodes.")
+        return values.ravel()
 
     def _rewards(self, rewards: ArrayLike | None, time: NDArray[np.int64]) -> Tensor:
         if rewards is None and self._actor.needs_rewards and time.any():
@@ -96,25 +106,16 @@ class Agent:
                 "This policy counts its target return down, so it needs the last step's rewards: "
                 "act(observations, rewards). EDT needs none."
             )
-        values = np.where(time > 0, self._each("rewards", 0 if rewards is None else rewards, np.float32), 0)
-        if not np.isfinite(values).all():
-            raise StitchError("A reward is NaN or infinite.")
+        given = self._each("rewards", numbers(0 if rewards is None else rewards, "rewards"))
+        values = np.where(time > 0, given, 0)
+        if not (np.abs(values) < LARGEST_REWARD).all():
+            raise StitchError("A reward is NaN or infinite, or absurdly large.")
         return self._rows(values) * self._scaling.reward_gain
 
     def _allowed(self, masks: ArrayLike) -> Tensor:
         if not isinstance(self._task.actions, DiscreteActions):
             raise StitchError("Action masks are for discrete actions, and this policy's are continuous.")
-        allowed, labels = np.asarray(masks, dtype=bool), np.asarray(self._task.actions.labels)
-        if allowed.ndim == 2 and allowed.shape[1] != len(
-            labels
-        ):  # then it has a column for each action number
-            numbered = labels.dtype.kind == "i" and 0 <= labels[0] <= labels[-1] < allowed.shape[1]
-            allowed = allowed[:, labels] if numbered else allowed
-        if allowed.shape[1:] != labels.shape:
-            raise StitchError(
-                f"masks has shape {allowed.shape}. It needs a row for each episode, and a column for each action "
-                f"number or for each of {labels.tolist()}."
-            )
+        allowed = self._task.actions.encode_masks(masks, self._first_action)
         if not allowed.any(1).all():
-            raise StitchError(f"A mask allows none of the logged actions, {labels.tolist()}.")
+            raise StitchError(f"A mask allows none of the logged actions, {self._task.actions.labels}.")
         return self._rows(allowed, "masks")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
+from stitchrl.device import choose_device
 from stitchrl.errors import StitchError
 from stitchrl.policy import elastic, ensemble, feedforward, windowed  # noqa: F401  (they register actors)
 from stitchrl.policy.actor import ACTORS, Actor, Sizes
@@ -50,9 +51,12 @@ class Policy:
     def __repr__(self) -> str:
         return f"<Policy: {self.origin.algo}, {self.origin.steps:,} updates>"
 
-    def start(self, batch: int = 1, seed: int = 0) -> Agent:
-        """An agent with one fresh memory for each of `batch` parallel episodes."""
-        return Agent(self.task, self.scaling, self.actor, batch, seed)
+    def start(self, batch: int = 1, seed: int = 0, *, first_action: int = 0) -> Agent:
+        """An agent with one fresh memory for each of `batch` parallel episodes.
+
+        `first_action` is the action number that the first column of its masks stands for.
+        """
+        return Agent(self.task, self.scaling, self.actor, batch, seed, first_action)
 
     def adjust(self, **settings: Any) -> "Policy":
         """The same weights with other acting settings, such as EDT's `history`."""
@@ -68,6 +72,7 @@ class Policy:
     def to(self, device: str | torch.device) -> "Policy":
         """A copy that acts on `device`."""
         scaling, actor = copy.deepcopy((self.scaling, self.actor))
+        device = choose_device(str(device))
         return replace(self, scaling=scaling.to(device), actor=actor.to(device).eval())
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -89,6 +94,8 @@ class Policy:
 def load_policy(path: str | os.PathLike[str], **settings: Any) -> Policy:
     """Open a run's folder or a policy file, on the CPU. `settings` are as in `Policy.adjust`."""
     file = _file(path)
+    if not file.is_file() and file.with_name("run.json").is_file():
+        raise StitchError(f"The run in {path} has no policy yet. Repeat its `train` command to finish it.")
     if not file.is_file():
         raise StitchError(f"There is no policy at {path}. Give the folder that `train --out` wrote.")
     fields, tensors = read_tensors(file, "policy")
@@ -107,5 +114,9 @@ def load_policy(path: str | os.PathLike[str], **settings: Any) -> Policy:
 
 
 def _file(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise StitchError(
+            f"A policy is a run's folder, a policy file or a Policy, not a {type(path).__name__}."
+        )
     path = Path(path).expanduser()
     return path / POLICY_FILE if path.is_dir() else path

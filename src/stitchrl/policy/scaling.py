@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stitchrl.spaces import ContinuousActions, Task
+from stitchrl.spaces import ContinuousActions, Task, is_constant
 
 
 class Scaling(nn.Module):
@@ -31,8 +31,8 @@ class Scaling(nn.Module):
 
     def fit(self, observations: NDArray[Any], reward_size: float) -> None:
         mean, spread = observations.mean(0, dtype=np.float64), observations.std(0, dtype=np.float64)
-        # A column that never moved beyond rounding taught nothing, so it must not sway an action.
-        moves = spread > 2 * np.finfo(np.float32).eps * np.abs(mean)
+        # A column that never moved taught nothing, so it must not sway an action.
+        moves = ~is_constant(observations.min(0), observations.max(0))
         gain = np.divide(1, spread, out=np.zeros_like(spread), where=moves)
         self.observation_mean.copy_(torch.from_numpy(mean))
         self.observation_gain.copy_(torch.from_numpy(gain))

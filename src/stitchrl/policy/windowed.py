@@ -1,6 +1,9 @@
 """The Decision Transformer's actor: a fixed window, conditioned on a return that counts down."""
 
+from typing import Annotated
+
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from stitchrl.nets.transformer import Transformer, TransformerConfig, causal_mask
@@ -9,7 +12,8 @@ from stitchrl.policy.returns import ReturnRange
 
 
 class WindowedConfig(TransformerConfig):
-    target_return: float | None = None  # in the log's units; the best logged return by default
+    # In the log's units; the best logged return by default. The bound keeps float32 from overflowing.
+    target_return: Annotated[float, Field(ge=-1e15, le=1e15)] | None = None
 
 
 class WindowedActor(Actor, kind="windowed"):

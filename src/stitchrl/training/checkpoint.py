@@ -12,7 +12,6 @@ from stitchrl.training.update import Update
 
 class Position(TypedDict):
     step: int
-    finished: bool
     metrics_size: int
 
 

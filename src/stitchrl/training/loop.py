@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -17,10 +17,12 @@ from stitchrl.errors import StitchError
 from stitchrl.training.checkpoint import Position, load_checkpoint, save_checkpoint
 from stitchrl.training.method import Learner
 from stitchrl.training.metrics import Means, MetricsLog
+from stitchrl.training.run import checkpoints
 from stitchrl.training.update import Update
 
 LOG_EVERY = 100  # updates
 SAVE_EVERY = 5.0  # seconds
+SLOW_SAVE_DELAY = 25.0
 MAIN_STAGE = "train"
 
 
@@ -31,14 +33,17 @@ class Loop:
     folder: Path | None = None
     metrics: MetricsLog | None = None
     quiet: bool = False
+    _reached: set[Path | None] = field(default_factory=set)  # the checkpoints of the stages so far
 
     def fit(self, stage: str, learner: Learner, publish: Callable[[int], None] = lambda step: None) -> None:
         """Train to `learner.settings.steps`. `publish(step)` saves the product, just before each checkpoint."""
         update, steps = Update(learner), learner.settings.steps
         step = self._resume(stage, update)
+        self._reached.add(self._checkpoint(stage))
         if step >= steps:
             publish(step)
             return
+        self.forget_later_stages()
         means, timer = Means(), SaveTimer()
         with deferred_interrupt() as interrupt, progress_bar(stage, step, steps, self.quiet) as show:
             while step < steps and not interrupt.is_set():
@@ -47,13 +52,20 @@ class Loop:
                 show(step)
                 if step % LOG_EVERY == 0:
                     self._log(stage, step, means.pop())
-                    timer.when_due(partial(self._save, stage, update, step, publish))
+                # Only slow updates save between two lines of metrics.
+                delay = SLOW_SAVE_DELAY if step % LOG_EVERY else 0
+                timer.when_due(partial(self._save, stage, update, step, publish), delay)
             self._log(stage, step, means.pop())
             self._save(stage, update, step, publish)
         if interrupt.is_set():
             if self.folder:
                 stderr.print(f"Stopped at update {step:,} and saved. The same command carries on from there.")
             raise KeyboardInterrupt
+
+    def forget_later_stages(self) -> None:
+        """They stand on the earlier ones, so they start afresh when one of those trains further."""
+        for path in set(checkpoints(self.folder) if self.folder else ()) - self._reached:
+            path.unlink()
 
     def _checkpoint(self, stage: str) -> Path | None:
         name = "checkpoint" if stage == MAIN_STAGE else f"checkpoint-{stage}"
@@ -66,8 +78,6 @@ class Loop:
         position, steps = load_checkpoint(path, update), update.learner.settings.steps
         if self.metrics:
             self.metrics.size = position["metrics_size"]
-        if position["finished"] and stage != MAIN_STAGE:
-            return steps  # later stages stand on this one, so extending a run leaves it as it is
         if position["step"] < steps and not self.quiet:
             stderr.print(f"Resuming from update {position['step']:,}.")
         return position["step"]
@@ -84,8 +94,9 @@ class Loop:
             raise self._diverged(stage, step, "a weight is not finite")
         publish(step)
         if path := self._checkpoint(stage):
-            finished, size = step == update.learner.settings.steps, self.metrics.size if self.metrics else 0
-            save_checkpoint(path, update, Position(step=step, finished=finished, metrics_size=size))
+            save_checkpoint(
+                path, update, Position(step=step, metrics_size=self.metrics.size if self.metrics else 0)
+            )
 
     def _diverged(self, stage: str, step: int, sign: str) -> StitchError:
         path = self._checkpoint(stage)
@@ -99,10 +110,10 @@ class SaveTimer:
     """Saves at once, then every few seconds, or more rarely where that keeps saving under 2% of the time."""
 
     def __init__(self) -> None:
-        self._due = 0.0
+        self._due = time.monotonic()
 
-    def when_due(self, save: Callable[[], None]) -> None:
-        if (began := time.monotonic()) >= self._due:
+    def when_due(self, save: Callable[[], None], delay: float = 0) -> None:
+        if (began := time.monotonic()) >= self._due + delay:
             save()
             self._due = time.monotonic() + max(SAVE_EVERY, 50 * (time.monotonic() - began))
 

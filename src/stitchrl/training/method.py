@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor, nn
 
 from stitchrl.data.dataset import Dataset
+from stitchrl.errors import StitchError
 from stitchrl.policy.actor import Actor
 from stitchrl.settings import Config, Fraction
 from stitchrl.training.replay import Replay
@@ -40,6 +41,8 @@ class ValueSettings(Settings):
     reward_scaling: Literal["rms", "returns", "none"] = "rms"
 
     def reward_size(self, data: Dataset) -> float:
+        if self.reward_scaling == "returns" and not data.sequential:
+            raise StitchError("Shuffled transitions have no returns to scale by. Set reward_scaling=rms.")
         if self.reward_scaling == "rms":
             return float(np.sqrt(np.square(data.rewards, dtype=np.float64).mean()))
         return float(np.ptp(data.returns)) / 1000 if self.reward_scaling == "returns" else 1.0

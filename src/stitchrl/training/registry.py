@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from stitchrl.errors import StitchError, choices
 from stitchrl.settings import parse
 from stitchrl.training.method import Method, Settings
 
 ActionKind = Literal["continuous", "discrete"]
-DEFAULT_ALGOS = {"continuous": "edt", "discrete": "aem"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def register(name: str, settings: type[Settings], actions: ActionKind | None = N
     """Offer a method as `algo=name`, for one kind of action or for both."""
 
     def add(method: M) -> M:
-        for kind in [actions] if actions else DEFAULT_ALGOS:
+        for kind in [actions] if actions else get_args(ActionKind):
             _ALGORITHMS[name, kind] = Algorithm(name, method, settings)
         return method
 
@@ -50,8 +49,8 @@ def algorithms() -> dict[tuple[str, str], Algorithm]:
     return _ALGORITHMS
 
 
-def find(name: str | None, actions: ActionKind) -> Algorithm:
-    name, known = name or DEFAULT_ALGOS[actions], algorithms()
+def find(name: str, actions: ActionKind) -> Algorithm:
+    known = algorithms()
     if (name, actions) in known:
         return known[name, actions]
     fitting = sorted(other for other, kind in known if kind == actions)

@@ -76,7 +76,7 @@ class Replay:
             masked = episodes.allowed is not None
             self.allowed = torch.ones(capacity, self.sizes.actions, dtype=torch.bool) if masked else None
             self._usable = torch.zeros(capacity, dtype=torch.int64)
-        self.used = 0
+        self.used = self._step_count = 0
         self.transitions = self._usable[:0]  # the rows that a Bellman backup can use
         self.extend(episodes)
 
@@ -87,6 +87,7 @@ class Replay:
         rows = self.used + torch.arange(len(owners), device=self.device) + owners
         ends = self.used + (new.lengths + 1).cumsum(0) - 1
         self.used += len(rows) + len(ends)
+        self._step_count += len(rows)
 
         self.observations[rows] = new.observations
         self.observations[ends] = torch.where(new.has_final[:, None], new.final_observations, 0)
@@ -144,9 +145,13 @@ class Replay:
 
     def sample(self, size: int, rows: Tensor | None = None) -> Batch:
         """`size` of `rows`, with replacement. By default, of all the transitions."""
+        if rows is None and 3 * len(self.transitions) < self._step_count:
+            raise StitchError(
+                f"Only {len(self.transitions):,} of the log's {self._step_count:,} steps can be backed up: the others "
+                "end a recording without a next observation, or without its action mask. Give longer episodes "
+                "or next observations, leave the masks out with --action-masks '', or use bc."
+            )
         rows = self.transitions if rows is None else rows
-        if not len(rows):
-            raise StitchError("No step in this log has a next observation, which this method needs. Use bc.")
         return self.gather(draw(rows, size))
 
     def gather(self, rows: Tensor) -> Batch:

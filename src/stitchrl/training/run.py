@@ -17,8 +17,12 @@ _LOCK_FILE = ".lock"
 _LEFTOVERS = ".*.partial"
 
 
+def checkpoints(folder: Path) -> list[Path]:
+    return list(folder.glob("checkpoint*.safetensors"))
+
+
 def read_run(folder: Path) -> dict[str, Any] | None:
-    """The folder's record, or None if no run was started there."""
+    """The folder's record, or None if no run has saved anything there."""
     path = folder / RUN_FILE
     if not path.is_file():
         return None
@@ -28,7 +32,7 @@ def read_run(folder: Path) -> dict[str, Any] | None:
         record["settings"]["steps"], record["identity"].keys()
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         raise StitchError(f"{path} is not a stitchrl run's record. Choose another --out.") from None
-    return record
+    return record if checkpoints(folder) else None
 
 
 @contextmanager

@@ -11,11 +11,11 @@ import torch
 from stitchrl.data.audit import check
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
+from stitchrl.device import choose_device, memory_errors, seeded
 from stitchrl.errors import StitchError, require
 from stitchrl.policy.policy import Origin, Policy
 from stitchrl.policy.scaling import Scaling
 from stitchrl.spaces import Task
-from stitchrl.training.device import choose_device, seeded
 from stitchrl.training.loop import MAIN_STAGE, Loop
 from stitchrl.training.method import Method, Settings
 from stitchrl.training.metrics import MetricsLog
@@ -65,7 +65,7 @@ def train(
     check(data)
 
     target = choose_device(device)
-    with seeded(seed, target), ExitStack() as stack:
+    with seeded(seed, target), memory_errors(), ExitStack() as stack:
         method, loop = build(algorithm, resolved, data, target), Loop(folder, quiet=quiet)
         if folder:
             env_id = data.task.environment.id if data.task.environment else None
@@ -99,10 +99,16 @@ def _resolve(
         algo, settings = earlier["identity"]["algo"], earlier["settings"]
     elif earlier:
         settings = settings | {"steps": earlier["settings"]["steps"]}
-    algorithm = find(algo, data.task.actions.kind)
+    algorithm = find(algo or default_algo(data), data.task.actions.kind)
     return algorithm, algorithm.resolve(
         request["preset"], settings | ({} if steps is None else {"steps": steps})
     )
+
+
+def default_algo(data: Dataset) -> str:
+    if data.task.actions.kind == "discrete":
+        return "aem"
+    return "edt" if data.sequential else "iql"
 
 
 def build(algorithm: Algorithm, settings: Settings, data: Dataset, device: torch.device) -> Method:

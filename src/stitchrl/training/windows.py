@@ -27,7 +27,7 @@ class Windows:
         if not replay.sequential:
             raise StitchError(
                 "This log's rows are shuffled transitions, and a transformer learns from steps in order. "
-                "Give it whole episodes, or use a Q-learning method such as aem or iql."
+                "Give it whole episodes, or use a Q-learning method such as iql."
             )
         self.replay = replay
         self.steps = replay.steps()

@@ -1,4 +1,4 @@
-"""Where training runs, and with what random state."""
+"""Where networks run, and with what random state."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,3 +27,15 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise StitchError(
+                "Training ran out of memory. Lower batch_size or the network's size."
+            ) from error
+        raise
