@@ -35,6 +35,7 @@ class CQL(SAC):
         hidden=(256, 256, 256),
         lr=3e-4,
         actor_lr=3e-5,
+        target_rate=0.005,
         schedule="constant",
         alpha=10.0,
         samples=10,

@@ -42,6 +42,7 @@ class EDT(Method):
         lr=1e-4,
         schedule="constant",
         warmup=10_000,
+        focus=0.0,
         discrete_action_weight=0.01,
         binned_input=True,
         condition="sample",
@@ -55,7 +56,7 @@ class EDT(Method):
         sizes = replay.sizes
         self.actor = ElasticActor(sizes, settings)
         self.observation_head = nn.Linear(settings.width + sizes.actions, sizes.observations)
-        self.windows = Windows(replay, self.actor.transformer.context, settings.discount)
+        self.windows = Windows(replay, self.actor.transformer.context, settings.focus, settings.discount)
         self.actor.returns.fit(self.windows.to_go[self.windows.steps])
 
     def sample(self) -> Window:

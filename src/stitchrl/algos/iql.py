@@ -39,7 +39,14 @@ class DiscreteCritics(nn.Module):
 
 @register("iql", IQLSettings)
 class IQL(Method):
-    paper = dict(steps=1_000_000, hidden=(256, 256), lr=3e-4, schedule="constant", reward_scaling="returns")
+    paper = dict(
+        steps=1_000_000,
+        hidden=(256, 256),
+        lr=3e-4,
+        target_rate=0.005,
+        schedule="constant",
+        reward_scaling="returns",
+    )
     settings: IQLSettings
 
     def __init__(self, replay: Replay, settings: IQLSettings) -> None:

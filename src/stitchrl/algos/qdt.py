@@ -12,7 +12,7 @@ from stitchrl.algos.cql import CQL, CQLSettings, DiscreteCQL, DiscreteCQLSetting
 from stitchrl.algos.dt import DT, DTSettings
 from stitchrl.policy.actor import forbid
 from stitchrl.settings import Fraction, Widths
-from stitchrl.training.method import Fit
+from stitchrl.training.method import Fit, stage_target_rate
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Replay, in_chunks
 from stitchrl.training.returns import fold_ahead
@@ -24,7 +24,7 @@ POLICY_SAMPLES = 10
 class QDTSettings(DTSettings):
     discount: Fraction = 0.99  # the critic's; the labels are not discounted
     critic_steps: PositiveInt | None = None  # by default, `steps`
-    critic_hidden: Widths = (256, 256)
+    critic_hidden: Widths = (128, 128)
     critic_lr: PositiveFloat = 1e-3
     critic_actor_lr: PositiveFloat | None = None  # by default, `critic_lr`
     critic_alpha: NonNegativeFloat = 1.0
@@ -66,8 +66,9 @@ class QDT(DT):
 
     def critic(self, replay: Replay) -> CQL | DiscreteCQL:
         settings = self.settings
+        steps = settings.critic_steps or settings.steps
         shared = dict(
-            steps=settings.critic_steps or settings.steps,
+            steps=steps,
             hidden=settings.critic_hidden,
             lr=settings.critic_lr,
             alpha=settings.critic_alpha,
@@ -76,7 +77,12 @@ class QDT(DT):
         )
         if replay.sizes.discrete:
             return DiscreteCQL(replay, DiscreteCQLSettings.model_validate(shared))
-        continuous = dict(shared, samples=settings.critic_samples, actor_lr=settings.critic_actor_lr)
+        continuous = dict(
+            shared,
+            samples=settings.critic_samples,
+            actor_lr=settings.critic_actor_lr,
+            target_rate=stage_target_rate(steps),
+        )
         return CQL(replay, CQLSettings.model_validate(continuous))
 
     def sample(self) -> Window:

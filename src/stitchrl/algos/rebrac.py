@@ -18,7 +18,12 @@ class ReBRACSettings(TD3Settings):
 @register("rebrac", ReBRACSettings, "continuous")
 class ReBRAC(TD3):
     paper = dict(
-        steps=1_000_000, hidden=(256, 256, 256), batch_size=1024, schedule="constant", reward_scaling="none"
+        steps=1_000_000,
+        hidden=(256, 256, 256),
+        batch_size=1024,
+        target_rate=0.005,
+        schedule="constant",
+        reward_scaling="none",
     )
     settings: ReBRACSettings
 

@@ -72,7 +72,15 @@ class TD3BCSettings(TD3Settings):
 
 @register("td3bc", TD3BCSettings, "continuous")
 class TD3BC(TD3):
-    paper = dict(steps=1_000_000, lr=3e-4, schedule="constant", layer_norm=False, reward_scaling="none")
+    paper = dict(
+        steps=1_000_000,
+        hidden=(256, 256),
+        lr=3e-4,
+        target_rate=0.005,
+        schedule="constant",
+        layer_norm=False,
+        reward_scaling="none",
+    )
     settings: TD3BCSettings
 
     def actor_loss(self, batch: Batch) -> Terms:

@@ -18,7 +18,7 @@ from stitchrl.errors import StitchError
 from stitchrl.nets.mlp import mlp
 from stitchrl.policy.feedforward import normal_log_density
 from stitchrl.settings import Fraction, Widths
-from stitchrl.training.method import Fit, Learner, Phase, Sync, Terms, frozen_copy
+from stitchrl.training.method import Fit, Learner, Phase, Sync, Terms, frozen_copy, stage_target_rate
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay, in_chunks
 from stitchrl.training.returns import returns_to_go
@@ -186,8 +186,7 @@ class ValueModel(Learner):
         return [Phase(self.loss, [self.net])]
 
     def syncs(self) -> list[Sync]:
-        # The target should cover 200 backups however long the stage is; 0.005 does so from 40,000 updates on.
-        return [Sync(self.net, self.target, rate=min(1, max(0.005, 200 / self.settings.steps)))]
+        return [Sync(self.net, self.target, stage_target_rate(self.settings.steps))]
 
     def loss(self, batch: Batch) -> Terms:
         targets = backup(batch, self.target(batch.next_observations)[..., 0].amin(0), self.settings.discount)

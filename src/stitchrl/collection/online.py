@@ -37,9 +37,7 @@ class OnlineDQNSettings(DQNSettings, Exploration):
 
 
 class OnlineSACSettings(SACSettings, Exploration):
-    hidden: Widths = (128, 128)
     batch_size: PositiveInt = 128
-    lr: PositiveFloat = 1e-3
     schedule: Schedule = "constant"
     stochastic: bool = True
 

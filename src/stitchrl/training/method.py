@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stitchrl.data.dataset import Dataset
 from stitchrl.errors import StitchError
 from stitchrl.policy.actor import Actor
-from stitchrl.settings import Config, Fraction
+from stitchrl.settings import Config, Fraction, Widths
 from stitchrl.training.replay import Replay
 
 Schedule = Literal["cosine", "constant"]
@@ -52,7 +52,13 @@ class CriticSettings(ValueSettings):
     """For actor-critic methods."""
 
     actor_lr: PositiveFloat | None = None  # by default, `lr`
-    target_rate: Fraction = 0.005
+    hidden: Widths = (128, 128)
+    target_rate: Fraction = 0.02  # at the usual 0.005, a run of minutes covers too few backups
+
+
+def stage_target_rate(steps: int) -> float:
+    """For a helper stage: the usual Polyak rate, or a higher one where that would cover under 200 backups."""
+    return min(1, max(0.005, 200 / steps))
 
 
 Terms = dict[str, Tensor]
