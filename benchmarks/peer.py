@@ -1,6 +1,6 @@
 """Score and time methods beside d3rlpy's, with equal data, scaling, networks, settings and updates.
 
-    python benchmarks/peer.py PYTHON LOG ENV ALGO... [--steps 10000] [--width 64] [--seeds 0 1 2] [--threads 1]
+    python benchmarks/peer.py PYTHON LOG ENV ALGO... [--steps 6000] [--width 64] [--seeds 0 1 2] [--threads 1]
 
 PYTHON is an interpreter that has d3rlpy. Prints one JSON line for each run. Times are those of the training
 call alone. With `--episodes 0`, nothing is evaluated.
@@ -113,7 +113,7 @@ def main():
         parser.add_argument(name)
     parser.add_argument("algos", nargs="+")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    for name, default in {"steps": 10_000, "width": 64, "threads": 1, "episodes": 100}.items():
+    for name, default in {"steps": 6000, "width": 64, "threads": 1, "episodes": 100}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
 

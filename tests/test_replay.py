@@ -80,11 +80,3 @@ def test_returns_to_go_equal_a_plain_sum(episodes, discount):
         expected += [sum(r * discount**k for k, r in enumerate(whole[t:])) for t in range(len(rewards))]
     replay = replay_of(episodes)
     assert returns_to_go(replay, discount)[replay.steps()].tolist() == pytest.approx(expected, abs=1e-4)
-
-
-def test_focus_draws_its_share_from_the_best_tenth_of_the_steps():
-    torch.manual_seed(0)
-    episodes = [([reward] * 5, True, False) for reward in range(20)]
-    drawn = Windows(replay_of(episodes), 1, focus=0.5).sample(4000).observations[:, 0, 0]
-    assert set(drawn.tolist()) == set(range(20))
-    assert (drawn >= 18).float().mean().item() == pytest.approx(0.5 + 0.5 * 0.1, abs=0.02)

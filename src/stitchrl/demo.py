@@ -14,7 +14,7 @@ LOG_STEPS = 60_000
 NOISE = 0.35
 SMALL_AND_SHORT: dict[str, dict[str, Any]] = {
     "aem": {"steps": 15_000},
-    "edt": {"steps": 2_000},
+    "edt": {"steps": 2_000, "layers": 2},
 }
 
 

@@ -6,7 +6,6 @@ from torch import Tensor
 from stitchrl.algos.losses import imitation, masked_mean
 from stitchrl.console import stderr
 from stitchrl.policy.windowed import WindowedActor, WindowedConfig
-from stitchrl.settings import Fraction
 from stitchrl.training.method import Fit, Method, Phase, Settings, Terms
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Replay
@@ -14,13 +13,12 @@ from stitchrl.training.windows import Window, Windows
 
 
 class SequenceSettings(Settings):
-    steps: PositiveInt = 10_000
+    steps: PositiveInt = 16_000
     batch_size: PositiveInt = 64
     lr: PositiveFloat = 2e-3
     warmup: NonNegativeInt = 500
     weight_decay: NonNegativeFloat = 1e-4
     clip: PositiveFloat | None = 0.25
-    focus: Fraction = 0.5  # the share of each batch that comes from the best episodes
 
 
 class DTSettings(SequenceSettings, WindowedConfig):
@@ -39,14 +37,13 @@ class DT(Method):
         lr=1e-4,
         schedule="constant",
         warmup=10_000,
-        focus=0.0,
     )
     actor: WindowedActor
 
     def __init__(self, replay: Replay, settings: DTSettings) -> None:
         super().__init__(replay, settings)
         self.actor = WindowedActor(replay.sizes, settings)
-        self.windows = Windows(replay, self.actor.transformer.context, settings.focus)
+        self.windows = Windows(replay, self.actor.transformer.context)
         self.fit_returns(self.windows.to_go)
 
     def fit_returns(self, to_go: Tensor) -> None:

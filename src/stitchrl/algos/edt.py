@@ -22,7 +22,7 @@ from stitchrl.training.windows import Window, Windows
 
 class EDTSettings(SequenceSettings, ElasticConfig):
     discount: Fraction = 1.0
-    expectile: InnerFraction = 0.99
+    expectile: InnerFraction = 0.95
     return_weight: NonNegativeFloat = 0.001
     observation_weight: NonNegativeFloat = 1.0
     expectile_weight: NonNegativeFloat = 0.5
@@ -42,11 +42,11 @@ class EDT(Method):
         lr=1e-4,
         schedule="constant",
         warmup=10_000,
-        focus=0.0,
         discrete_action_weight=0.01,
         binned_input=True,
         condition="sample",
         margin=0.0,
+        expectile=0.99,
     )
     settings: EDTSettings
     actor: ElasticActor
@@ -56,7 +56,7 @@ class EDT(Method):
         sizes = replay.sizes
         self.actor = ElasticActor(sizes, settings)
         self.observation_head = nn.Linear(settings.width + sizes.actions, sizes.observations)
-        self.windows = Windows(replay, self.actor.transformer.context, settings.focus, settings.discount)
+        self.windows = Windows(replay, self.actor.transformer.context, settings.discount)
         self.actor.returns.fit(self.windows.to_go[self.windows.steps])
 
     def sample(self) -> Window:

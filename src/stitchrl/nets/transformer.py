@@ -15,7 +15,7 @@ MAX_TIMESTEPS = 4096  # later steps of an episode share the last embedding
 
 
 class TransformerConfig(Config):
-    layers: PositiveInt = 2
+    layers: PositiveInt = 3
     width: PositiveInt = 64
     heads: PositiveInt = 2
     context: PositiveInt = 10

@@ -1,6 +1,5 @@
 """Batches of consecutive steps, with their returns-to-go, for the transformers."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -9,8 +8,6 @@ from torch import Tensor
 from stitchrl.errors import StitchError
 from stitchrl.training.replay import Replay, draw
 from stitchrl.training.returns import returns_to_go
-
-BEST_SHARE = 0.1  # of the steps
 
 
 class Window(NamedTuple):
@@ -26,12 +23,7 @@ class Window(NamedTuple):
 
 
 class Windows:
-    """A share `focus` of each batch comes from the best episodes, and the rest from all.
-
-    The policy is asked for the highest returns, which a mixed log seldom shows.
-    """
-
-    def __init__(self, replay: Replay, length: int, focus: float = 0.0, discount: float = 1.0) -> None:
+    def __init__(self, replay: Replay, length: int, discount: float = 1.0) -> None:
         if not replay.sequential:
             raise StitchError(
                 "This log's rows are shuffled transitions, and a transformer learns from steps in order. "
@@ -41,24 +33,17 @@ class Windows:
         self.steps = replay.steps()
         self.offsets = torch.arange(length, device=replay.device)
         self.to_go = returns_to_go(replay, discount)
-        returns = returns_to_go(replay)[self.steps - replay.timesteps[self.steps]]  # of each step's episode
-        self.best_steps = self.steps[returns >= returns.topk(math.ceil(BEST_SHARE * len(returns))).values[-1]]
-        self.focus = focus
 
     def sample(self, size: int) -> Window:
         """Windows that start at any step, so that short histories near an episode's end are learnt too."""
-        starts = self._draw(size)
+        starts = draw(self.steps, size)
         return self.gather(starts, self.replay.remaining[starts])
 
     def sample_by_end(self, size: int) -> Window:
         """Windows that end at any step, and reach back as far as they can."""
-        ends = self._draw(size)
+        ends = draw(self.steps, size)
         lengths = (self.replay.timesteps[ends] + 1).clamp(max=len(self.offsets))
         return self.gather(ends + 1 - lengths, lengths)
-
-    def _draw(self, size: int) -> Tensor:
-        focused = int(self.focus * size)
-        return torch.cat([draw(self.steps, size - focused), draw(self.best_steps, focused)])
 
     def gather(self, starts: Tensor, most_steps: Tensor) -> Window:
         replay = self.replay
