@@ -45,7 +45,6 @@ class EDT(Method):
         discrete_action_weight=0.01,
         binned_input=True,
         condition="sample",
-        margin=0.0,
         expectile=0.99,
     )
     settings: EDTSettings

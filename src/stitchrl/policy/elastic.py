@@ -26,7 +26,7 @@ class ElasticConfig(TransformerConfig):
     history: Literal["elastic", "local"] | PositiveInt = "elastic"
     search_step: PositiveInt = 2  # δ
     search_radius: PositiveInt = 2  # Δ of the local search
-    margin: NonNegativeFloat = 0.2  # share of the returns' range by which a shorter history must win
+    margin: NonNegativeFloat = 0.0  # share of the returns' range by which a shorter history must win
     condition: Literal["expectile", "sample"] = "expectile"  # on R̃ itself, or on Equation 4's draw
     kappa: NonNegativeFloat = 10.0
     top_bins: Fraction = 0.15
