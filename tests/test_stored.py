@@ -37,7 +37,9 @@ def make_archive(folder):
     for algo, kind in METHODS:
         name, data = f"{algo}-{kind}", valve_log(kind, steps=30)
         data.save(folder / kind, overwrite=True)
-        arguments = {key: 4 if key == "width" or "hidden" in key else value for key, value in small(algo, kind).items()}
+        arguments = {
+            key: 4 if key == "width" or "hidden" in key else value for key, value in small(algo, kind).items()
+        }
         stages = {"qdt": {"critic_steps": 2}, "tsbc": {"model_steps": 2, "value_steps": 2, "passes": 1}}
         arguments |= {"algo": algo, **stages.get(algo, {})}
         stitchrl.train(data, out=folder / name, steps=4, **arguments)
