@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -20,6 +21,7 @@ def train(
     settings: Assignments = (),
     device: str = "auto",
     tensorboard: Flag = False,
+    holdout: float = 0.0,
     columns: Columns | None = None,
 ) -> None:
     """Learn a policy from logs. The same command again resumes an interrupted run.
@@ -36,8 +38,11 @@ def train(
         settings: KEY=VALUE, such as lr=0.001 or hidden=256,256. May be repeated.
         device: auto, cpu or cuda.
         tensorboard: Also write the metrics for TensorBoard.
+        holdout: The share of the episodes to keep out of training, for `estimate` to judge the run on.
     """
-    data = (columns or Columns()).load(logs, env)
+    columns = columns or Columns()
+    data = columns.load(logs, env)
+    from stitchrl.training.logs import LogSource
     from stitchrl.training.train import train  # after the log has opened, because PyTorch is slow to load
 
     policy = train(
@@ -49,6 +54,8 @@ def train(
         preset=preset,
         device=device,
         tensorboard=tensorboard,
+        holdout=holdout,
+        source=LogSource.of(logs, asdict(columns) | {"env": env}),
         **keywords(settings, train),
     )
     stderr.print(f"Trained {policy.origin.algo} for {policy.origin.steps:,} updates. The policy is in {out}")

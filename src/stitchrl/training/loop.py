@@ -26,6 +26,11 @@ SLOW_SAVE_DELAY = 25.0
 MAIN_STAGE = "train"
 
 
+def milestones(steps: int) -> set[int]:
+    """The updates after which the loop always saves: the last line of metrics in each of the first 3 quarters."""
+    return {quarter * steps // 4 // LOG_EVERY * LOG_EVERY for quarter in (1, 2, 3)} - {0}
+
+
 @dataclass
 class Loop:
     """Trains learners one after another. With a folder, each stage resumes from its checkpoint there."""
@@ -44,7 +49,7 @@ class Loop:
             publish(step)
             return
         self.forget_later_stages()
-        means, timer = Means(), SaveTimer()
+        means, timer, marks = Means(), SaveTimer(), milestones(steps)
         with deferred_interrupt() as interrupt, progress_bar(stage, step, steps, self.quiet) as show:
             while step < steps and not interrupt.is_set():
                 means.add(update(step))
@@ -52,6 +57,8 @@ class Loop:
                 show(step)
                 if step % LOG_EVERY == 0:
                     self._log(stage, step, means.pop())
+                if step in marks:
+                    self._save(stage, update, step, publish)
                 # Only slow updates save between two lines of metrics.
                 delay = SLOW_SAVE_DELAY if step % LOG_EVERY else 0
                 timer.when_due(partial(self._save, stage, update, step, publish), delay)

@@ -21,6 +21,15 @@ def checkpoints(folder: Path) -> list[Path]:
     return list(folder.glob("checkpoint*.safetensors"))
 
 
+def snapshot(folder: Path, step: int) -> Path:
+    return folder / f"policy-{step}.safetensors"
+
+
+def snapshots(folder: Path) -> list[Path]:
+    """The policies that were kept on the way, the earliest first."""
+    return sorted(folder.glob("policy-[0-9]*.safetensors"), key=lambda path: (len(path.name), path.name))
+
+
 def read_run(folder: Path) -> dict[str, Any] | None:
     """The folder's record, or None if no run has saved anything there."""
     path = folder / RUN_FILE
@@ -56,7 +65,7 @@ def open_run(
         if earlier := read_run(folder):
             _refuse_changes(folder, earlier["identity"], identity)
             _refuse_changes(folder, earlier["settings"], settings)
-        for leftover in folder.glob(_LEFTOVERS):
+        for leftover in [*folder.glob(_LEFTOVERS), *([] if earlier else snapshots(folder))]:
             leftover.unlink()
         record = {"format_version": FORMAT_VERSION, "identity": identity, "settings": settings, **notes}
         with atomic(folder / RUN_FILE) as partial:

@@ -16,12 +16,13 @@ from stitchrl.errors import StitchError, require
 from stitchrl.policy.policy import Origin, Policy
 from stitchrl.policy.scaling import Scaling
 from stitchrl.spaces import Task
-from stitchrl.training.loop import MAIN_STAGE, Loop
+from stitchrl.training.logs import LogRecord, LogSource, hold_out
+from stitchrl.training.loop import MAIN_STAGE, Loop, milestones
 from stitchrl.training.method import Method, Settings
 from stitchrl.training.metrics import MetricsLog
 from stitchrl.training.registry import Algorithm, find
 from stitchrl.training.replay import Replay
-from stitchrl.training.run import open_run, read_run
+from stitchrl.training.run import open_run, read_run, snapshot
 
 RECORDED_PACKAGES = ("stitchrl", "torch", "numpy")
 
@@ -37,6 +38,8 @@ def train(
     preset: str | None = None,
     device: str = "auto",
     tensorboard: bool = False,
+    holdout: float = 0.0,
+    source: LogSource | None = None,
     quiet: bool = False,
     **settings: Any,
 ) -> Policy:
@@ -52,26 +55,32 @@ def train(
         preset: "paper" starts from the method's published settings.
         device: "auto", "cpu" or a CUDA device. The returned policy acts on the CPU.
         tensorboard: Also write the metrics for TensorBoard, under `out`.
+        holdout: The share of the episodes to keep out of training, for `estimate` to judge the run on.
+        source: How `data` was read, for the run to remember. The command line gives it.
         quiet: Show no progress.
         settings: The method's settings, such as `batch_size` or `width`.
     """
-    data, folder = load(data, env=env), None if out is None else Path(out).expanduser()
+    whole, folder = load(data, env=env), None if out is None else Path(out).expanduser()
+    source = source or LogSource.guess(data, whole, env)
+    data, _ = hold_out(whole, holdout)
     request = {"algo": algo, "preset": preset, "settings": {key: str(settings[key]) for key in settings}}
     algorithm, resolved = _resolve(data, read_run(folder) if folder else None, request, settings, steps)
     if tensorboard:
         require("tensorboard", "tensorboard")
         if not folder:
             raise StitchError("tensorboard=True needs a folder to write in. Give `out`.")
-    check(data)
+    check(whole)
 
     target = choose_device(device)
     with seeded(seed, target), memory_errors(), ExitStack() as stack:
         method, loop = build(algorithm, resolved, data, target), Loop(folder, quiet=quiet)
         if folder:
             env_id = data.task.environment.id if data.task.environment else None
-            identity = {"algo": algorithm.name, "seed": int(seed), "data": data.fingerprint, "env": env_id}
+            identity = {"algo": algorithm.name, "seed": int(seed), "holdout": holdout}
+            identity |= {"data": data.fingerprint, "env": env_id}
             notes = {"request": request, "versions": {name: version(name) for name in RECORDED_PACKAGES}}
             stack.enter_context(open_run(folder, identity, resolved.model_dump(mode="json"), notes))
+            LogRecord.of(whole, source, holdout).save(folder)
             loop.metrics = stack.enter_context(closing(MetricsLog(folder, tensorboard)))
 
         def policy_at(step: int) -> Policy:
@@ -81,8 +90,14 @@ def train(
             )
             return Policy(data.task, method.replay.scaling, method.actor, origin)
 
+        def publish(step: int) -> None:
+            if folder:
+                policy_at(step).save(folder)
+                if step in milestones(resolved.steps):
+                    policy_at(step).save(snapshot(folder, step))
+
         method.prepare(loop.fit)
-        loop.fit(MAIN_STAGE, method, lambda step: policy_at(step).save(folder) if folder else None)
+        loop.fit(MAIN_STAGE, method, publish)
     return policy_at(resolved.steps).to("cpu")
 
 

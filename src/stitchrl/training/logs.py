@@ -1,0 +1,92 @@
+"""What a run remembers of its log: where it is, how it was read, and which episodes were held out."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, JsonValue, ValidationError
+
+from stitchrl.data.audit import inspect
+from stitchrl.data.dataset import Dataset
+from stitchrl.data.load import load
+from stitchrl.data.options import Options
+from stitchrl.errors import StitchError
+from stitchrl.files import atomic
+from stitchrl.spaces import Record
+
+LOG_FILE = "log.json"
+
+
+class LogSource(Record):
+    """The arguments of `load`, such that they serve from any working directory."""
+
+    names: tuple[str, ...] = ()  # none for a log that was made in memory
+    options: dict[str, JsonValue] = {}
+
+    @classmethod
+    def of(cls, names: Sequence[str | os.PathLike[str]], options: Mapping[str, Any]) -> Self:
+        changed = {key: value for key, value in options.items() if value != getattr(Options, key)}
+        return cls(names=tuple(map(_anchored, map(str, names))), options=json.loads(json.dumps(changed)))
+
+    @classmethod
+    def guess(cls, given: Any, data: Dataset, env: str | None) -> Self:
+        """A dataset knows its files but not its options. The fingerprint tells later whether it needed any."""
+        files = [source.name for source in data.source.places.sources if Path(source.name).exists()]
+        env = env or (data.task.environment.id if data.task.environment else None)
+        return cls.of([given] if isinstance(given, str | os.PathLike) else files, {"env": env})
+
+    def load(self, source: Any = None) -> Dataset:
+        """The log, or another one read in the same way."""
+        known = {option.name for option in fields(Options)}
+        options: dict[str, Any] = {key: value for key, value in self.options.items() if key in known}
+        if ":" in str(options.get("env")):  # Gymnasium would import the module that a file names
+            del options["env"]
+        return load(list(self.names) if source is None else source, **options)
+
+
+class LogRecord(Record):
+    source: LogSource
+    fingerprint: str  # of the whole log, held-out episodes included
+    holdout: float = Field(ge=0, lt=1)
+    return_deviation: float  # between episodes
+    audit: dict[str, JsonValue]
+
+    @classmethod
+    def of(cls, data: Dataset, source: LogSource, holdout: float) -> Self:
+        return cls(
+            source=source,
+            fingerprint=data.fingerprint,
+            holdout=holdout,
+            return_deviation=float(data.returns.std(ddof=min(1, data.episodes - 1))),
+            audit=json.loads(json.dumps(inspect(data).as_dict())),
+        )
+
+    def save(self, folder: Path) -> None:
+        with atomic(folder / LOG_FILE) as partial:
+            partial.write_text(self.model_dump_json() + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None for a run from before runs remembered their logs."""
+        if not (path := folder / LOG_FILE).is_file():
+            return None
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError:
+            raise StitchError(f"{path} is damaged. Repeat the run's `train` command to mend it.") from None
+
+
+def hold_out(data: Dataset, share: float) -> tuple[Dataset, Dataset | None]:
+    """The episodes to train on, and the rest. Runs on one log hold out the same ones, whatever their seeds."""
+    if not (isinstance(share, int | float) and 0 <= share < 1):
+        raise StitchError(f"holdout is a share of the episodes, from 0 to under 1, not {share!r}.")
+    return data.split(1 - share) if share else (data, None)
+
+
+def _anchored(name: str) -> str:
+    """Paths and globs become absolute. Ids, such as Minari's, stay as they are."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() or set(name) & set("*?[") else name
