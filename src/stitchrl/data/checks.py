@@ -29,7 +29,9 @@ def run(data: Dataset) -> Iterator[Finding]:
             yield Finding(
                 "one_action", f"The only logged action is {space.labels[0]!r}, so no other is learned."
             )
-    if data.sequential and data.steps > data.episodes:
+    if data.on_disk:  # the other checks would read every frame
+        yield from _copies(data, data.episode_digests[data.lengths >= 5])
+    elif data.sequential and data.steps > data.episodes:
         sizes, last = jumps.step_sizes(data.observations), last_rows(data.lengths)
         yield from _jumps(data, sizes, last)
         yield from _repeated_rows(data, np.flatnonzero((sizes == 0) & ~last[:-1]))
@@ -152,7 +154,11 @@ def _repeated_episodes(data: Dataset) -> Iterator[Finding]:
         return
     actions = np.add.reduceat(data.actions, data.offsets[:-1])[long]
     marks = np.column_stack([first, last, actions, data.lengths[long], data.returns[long]])
-    if copies := len(long) - len({row.tobytes() for row in marks}):
+    yield from _copies(data, marks)
+
+
+def _copies(data: Dataset, marks: NDArray[Any]) -> Iterator[Finding]:
+    if copies := len(marks) - len({row.tobytes() for row in marks}):
         message = (
             f"There are copies of other episodes ({copies:,} of {data.episodes:,}). Was a log added twice?"
         )

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from stitchrl.data.dataset import PER_EPISODE, PER_STEP, Dataset
 from stitchrl.data.encoding import encode_actions
+from stitchrl.data.frames import Frames
 from stitchrl.data.origin import Origin, Places
 from stitchrl.errors import StitchError
-from stitchrl.spaces import ContinuousActions, DiscreteActions, Observations, Task, fold
+from stitchrl.spaces import Actions, ContinuousActions, DiscreteActions, Observations, Task, fold
 
 
 def select(data: Dataset, episodes: NDArray[Any]) -> Dataset:
@@ -20,11 +21,14 @@ def select(data: Dataset, episodes: NDArray[Any]) -> Dataset:
     lengths = data.lengths[episodes]
     offsets = np.append(0, np.cumsum(lengths))
     steps = np.arange(offsets[-1]) + np.repeat(data.offsets[episodes] - offsets[:-1], lengths)
-    arrays = {
-        name: array[steps if name in PER_STEP else episodes]
-        for name in (*PER_STEP, *PER_EPISODE)
-        if (array := getattr(data, name)) is not None
-    }
+    arrays: dict[str, Any] = {}
+    for name in (*PER_STEP, *PER_EPISODE):
+        if name == "observations" and data.on_disk:
+            arrays[name] = Frames.of(data.observations, data.offsets).select(episodes)
+        elif name == "action_masks" and (row := _only_mask(data)) is not None:
+            arrays[name] = np.broadcast_to(row, (len(steps), row.size))
+        elif (array := getattr(data, name)) is not None:
+            arrays[name] = array[steps if name in PER_STEP else episodes]
     # How the log was read is no longer true of a part of it, but its faults must still stop training.
     errors = tuple(finding for finding in data.source.findings if finding.severity == "error")
     origin = replace(data.source, places=data.source.places[steps], other_rows={}, findings=errors)
@@ -49,13 +53,16 @@ def join(parts: Sequence[Dataset]) -> Dataset:
             "with --env."
         )
 
-    space, first = _all_categories([part.task.observations for part in parts]), parts[0].task.actions
-    names = first.columns if isinstance(first, ContinuousActions) else ()
-    logged = np.concatenate([_logged_actions(part, names) for part in parts])
-    action_space, actions = encode_actions(logged, first.kind == "discrete", names)
-    masks = None
-    if isinstance(action_space, DiscreteActions) and any(part.action_masks is not None for part in parts):
-        masks = np.concatenate([_masks(part, action_space) for part in parts])
+    space = _all_categories([part.task.observations for part in parts])
+    on_disk = any(part.on_disk for part in parts)
+    observations: Any = (
+        Frames.join([Frames.of(part.observations, part.offsets) for part in parts])
+        if on_disk
+        else np.concatenate([_widen(part.observations, part, space) for part in parts])
+    )
+    action_space, actions = _join_actions(parts, keep_labels=on_disk)
+    masks = _join_masks(parts, action_space) if isinstance(action_space, DiscreteActions) else None
+    lost = [np.zeros(part.steps, bool) if part.life_lost is None else part.life_lost for part in parts]
     probs = [part.action_probs for part in parts if part.action_probs is not None]
     earlier = np.concatenate(
         [
@@ -65,7 +72,7 @@ def join(parts: Sequence[Dataset]) -> Dataset:
     )
     return Dataset(
         task=Task(observations=space, actions=action_space, environment=next(iter(environments), None)),
-        observations=np.concatenate([_widen(part.observations, part, space) for part in parts]),
+        observations=observations,
         actions=actions,
         rewards=np.concatenate([part.rewards for part in parts]),
         offsets=np.append(0, np.cumsum(np.concatenate([part.lengths for part in parts]))),
@@ -77,6 +84,8 @@ def join(parts: Sequence[Dataset]) -> Dataset:
         action_probs=np.concatenate(probs) if len(probs) == len(parts) else None,
         earlier_rewards=earlier if earlier.any() else None,
         origin=_join_origins([part.source for part in parts]),
+        life_lost=np.concatenate(lost) if any(part.life_lost is not None for part in parts) else None,
+        frame_digests=np.concatenate([part.episode_digests for part in parts]) if on_disk else None,
     )
 
 
@@ -137,11 +146,42 @@ def _widen(observations: NDArray[Any], part: Dataset, space: Observations) -> ND
     return wide
 
 
+def _join_actions(parts: Sequence[Dataset], keep_labels: bool) -> tuple[Actions, NDArray[Any]]:
+    """The space is that of the logged actions, or keeps the unused labels too, as Atari's 18 must."""
+    first = parts[0].task.actions
+    if isinstance(first, DiscreteActions) and keep_labels:
+        labels = [part.task.actions.decode(np.arange(part.task.actions.size)) for part in parts]
+        space, _ = encode_actions(np.concatenate(labels), discrete=True)
+        indices = [space.encode(own)[part.actions] for part, own in zip(parts, labels, strict=True)]
+        return space, np.concatenate(indices)
+    names = first.columns if isinstance(first, ContinuousActions) else ()
+    logged = np.concatenate([_logged_actions(part, names) for part in parts])
+    return encode_actions(logged, first.kind == "discrete", names)
+
+
 def _logged_actions(part: Dataset, names: tuple[str, ...]) -> NDArray[Any]:
     space = part.task.actions
     if isinstance(space, ContinuousActions) and len(names) > 1:
         return part.actions[:, [list(map(fold, space.columns)).index(fold(name)) for name in names]]
     return space.decode(part.actions)
+
+
+def _only_mask(data: Dataset) -> NDArray[np.bool_] | None:
+    """The row that a frame store's masks repeat, if they take the memory of only one."""
+    masks = data.action_masks
+    return masks[0] if data.on_disk and masks is not None and masks.strides[0] == 0 else None
+
+
+def _join_masks(parts: Sequence[Dataset], space: DiscreteActions) -> NDArray[np.bool_] | None:
+    if all(part.action_masks is None for part in parts):
+        return None
+    row = _only_mask(parts[0])
+    if row is not None and all(
+        part.task.actions == space and np.array_equal(_only_mask(part), row)  # type: ignore[arg-type]
+        for part in parts
+    ):
+        return np.broadcast_to(row, (sum(part.steps for part in parts), space.size))
+    return np.concatenate([_masks(part, space) for part in parts])
 
 
 def _masks(part: Dataset, space: DiscreteActions) -> NDArray[np.bool_]:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import JsonValue
 
+from stitchrl.data import frames
 from stitchrl.data.encoding import as_array
 from stitchrl.data.options import COLUMN_OPTIONS, Options
 from stitchrl.data.origin import Origin, Places
@@ -19,8 +20,8 @@ from stitchrl.data.rows import Rows
 from stitchrl.errors import StitchError
 from stitchrl.spaces import DiscreteActions, Environment, Task
 
-PER_STEP = ("observations", "actions", "rewards", "action_masks", "action_probs")
-PER_EPISODE = ("terminated", "final_observations", "has_final", "earlier_rewards")
+PER_STEP = ("observations", "actions", "rewards", "action_masks", "action_probs", "life_lost")
+PER_EPISODE = ("terminated", "final_observations", "has_final", "earlier_rewards", "frame_digests")
 
 
 class Episode(NamedTuple):
@@ -35,7 +36,9 @@ class Dataset:
     """N steps in E episodes, end to end. Row i holds a state, the action taken there and its reward."""
 
     task: Task
-    observations: NDArray[Any]  # [N, *shape]
+    # [N, *shape]. If `on_disk`, a read-only np.memmap, or `Frames` after a split, filter or join. Both give
+    # [..., *shape] for an array of rows [...].
+    observations: NDArray[Any]
     actions: NDArray[Any]  # [N, A] float32 in the log's units, or [N] int64 indices into the labels
     rewards: NDArray[np.float32]  # [N]
     offsets: NDArray[np.int64]  # [E + 1]: episode e is rows offsets[e] to offsets[e + 1]
@@ -48,6 +51,8 @@ class Dataset:
     action_probs: NDArray[np.float32] | None = None  # [N]: the logging policy's probability or density
     earlier_rewards: NDArray[np.float32] | None = None  # [E]: earned before the first state that the log kept
     origin: Origin | None = None  # what its reader noticed
+    life_lost: NDArray[np.bool_] | None = None  # [N]: the action cost a life, whether or not the game went on
+    frame_digests: NDArray[np.uint8] | None = None  # [E, 32]: a frame store's hash of each episode's frames
 
     @staticmethod
     def from_arrays(
@@ -97,6 +102,18 @@ class Dataset:
     def episodes(self) -> int:
         return len(self.terminated)
 
+    @property
+    def on_disk(self) -> bool:
+        """Whether the observations are a frame store's, and may be larger than memory."""
+        return self.frame_digests is not None and isinstance(self.observations, np.memmap | frames.Frames)
+
+    @cached_property
+    def episode_digests(self) -> NDArray[np.uint8]:
+        """A hash of each episode's observations, [E, 32]."""
+        if self.on_disk and self.frame_digests is not None:
+            return self.frame_digests
+        return frames.digests(self.observations, self.offsets)
+
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
@@ -111,10 +128,12 @@ class Dataset:
         """A hash of all that training sees. Names of files, columns and environments do not count."""
         labels = self.task.actions.labels if isinstance(self.task.actions, DiscreteActions) else None
         digest = hashlib.sha256(repr((labels, self.sequential)).encode())
+        unread = ("action_probs", "observations" if self.on_disk else "frame_digests")
         for name in (*PER_STEP, "offsets", *PER_EPISODE):
-            if name != "action_probs" and (array := getattr(self, name)) is not None:
+            if name not in unread and (array := getattr(self, name)) is not None:
                 digest.update(f"{name}{array.dtype}{array.shape}".encode())
-                digest.update(np.ascontiguousarray(array).data)
+                for piece in frames.pieces(array):
+                    digest.update(piece.data)
         return digest.hexdigest()
 
     @cached_property
@@ -175,7 +194,13 @@ class Dataset:
         return combine.join(datasets)
 
     def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a folder that `stitchrl.load` and Minari open. A kill leaves the old dataset or the new."""
-        from stitchrl.data import saved
+        """Write a folder that `stitchrl.load` and Minari open. A kill leaves the old dataset or the new.
 
-        saved.save(self, Path(path).expanduser(), overwrite)
+        A log whose frames are on disk is written as a frame store, which Minari does not open.
+        """
+        from stitchrl.data import frame_store, saved
+
+        if self.on_disk:
+            frame_store.write(Path(path).expanduser(), [self], recipe=self.recipe)
+        else:
+            saved.save(self, Path(path).expanduser(), overwrite)

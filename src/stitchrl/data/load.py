@@ -2,6 +2,7 @@
 
 import glob
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
 from os import PathLike
@@ -10,14 +11,14 @@ from typing import Any
 
 import h5py
 
-from stitchrl.data import saved
+from stitchrl.data import frame_store, saved
 from stitchrl.data.build import build
 from stitchrl.data.damage import reading
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import BadRows, Names, Options
-from stitchrl.data.readers import arrays, d3rlpy, hdf5, minari, pickles
+from stitchrl.data.readers import arrays, d3rlpy, dqn_replay, hdf5, minari, minari_atari, pickles, unplugged
 from stitchrl.data.rows import Rows
-from stitchrl.envs import catalog
+from stitchrl.envs import atari, catalog
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Environment
 
@@ -25,6 +26,7 @@ from stitchrl.spaces import Environment
 SUFFIXES = re.compile(
     r"\.(csv|tsv|jsonl?|ndjson|parquet|pq|arrow|feather|npz|h5|hdf5|pkl|pickle)(\.gz)?$", re.I
 )
+SHARDED = (dqn_replay, unplugged)  # formats that spread a run over many files
 
 
 def load(
@@ -103,9 +105,12 @@ def _load(source: Any, options: Options) -> Dataset:
             )
         return Dataset.join([_load(part, options) for part in sources])
 
-    parts, tables = [], []
+    parts, tables, runs = [], [], defaultdict(list)
     for path, environment in (found for name in sources for found in _resolve(str(name))):
         with reading(path):
+            if shard := next(((kind, run) for kind in SHARDED if (run := kind.run_of(path))), None):
+                runs[shard].append(path)
+                continue
             rows = _read(path, options)
             if rows is None:
                 tables.append(path)
@@ -114,6 +119,7 @@ def _load(source: Any, options: Options) -> Dataset:
             else:
                 rows.environment = environment or rows.environment
                 parts.append(build(rows, options))
+    parts += [_adjust(kind.load(run, paths, options), options) for (kind, run), paths in runs.items()]
     if tables:  # read as one, because an episode may run on from one file into the next
         from stitchrl.data.tables import reader
 
@@ -142,7 +148,8 @@ def _resolve(name: str) -> list[tuple[Path, Environment | None]]:
     paths = dict.fromkeys(log for match in sorted(matches, key=_natural) for log in _logs_in(match))
     if not paths:
         raise StitchError(
-            f"The folder {name} holds no logs: no CSV, TSV, JSON Lines, Parquet, HDF5 or .npz files."
+            f"The folder {name} holds no logs: no CSV, TSV, JSON Lines, Parquet, HDF5 or .npz files, and no "
+            "Atari shards."
         )
     return [(path, None) for path in paths]
 
@@ -150,7 +157,9 @@ def _resolve(name: str) -> list[tuple[Path, Environment | None]]:
 def _logs_in(path: Path) -> Iterator[Path]:
     if folder := minari.data_folder(path):
         yield folder
-    elif path.is_file():
+    elif path.name == frame_store.HEADER and frame_store.recognises(path.parent):
+        yield path.parent
+    elif path.is_file() or frame_store.recognises(path):
         yield path
     elif not path.is_dir():
         raise StitchError(f"{path} is a pipe, a device or a broken link. Save the log to a file first.")
@@ -159,6 +168,7 @@ def _logs_in(path: Path) -> Iterator[Path]:
             is_log = entry.is_dir() or (
                 SUFFIXES.search(entry.name) and not entry.name.endswith("metadata.json")
             )
+            is_log = is_log or any(kind.NAME.fullmatch(entry.name) for kind in SHARDED)
             if is_log and not entry.name.startswith((".", "_")):
                 yield from _logs_in(entry)
 
@@ -170,12 +180,14 @@ def _natural(path: Path) -> list[Any]:
 
 def _read(path: Path, options: Options) -> Rows | Dataset | None:
     """None for a table."""
+    if frame_store.recognises(path):
+        return frame_store.read(path)
     if path.is_dir():
         if (path / minari.MAIN_FILE).exists():
             with hdf5.File(path / minari.MAIN_FILE) as file:
                 if ours := saved.read(file):
                     return ours
-        return minari.read(path, options)
+        return minari_atari.load(path, options) or minari.read(path, options)
     if h5py.is_hdf5(path):
         with hdf5.File(path) as file:
             if "episode_0" in file:  # Minari's file without its folder
@@ -190,11 +202,16 @@ def _read(path: Path, options: Options) -> Rows | Dataset | None:
 
 def _adjust(data: Dataset, options: Options) -> Dataset:
     """A finished dataset takes only the options that leave its arrays alone."""
-    options.refuse([o.name for o in fields(Options) if o.name not in ("env", "allow")], "a finished dataset")
+    options.refuse_all_but(("env", "allow"), "a finished dataset")
     if options.allowed:
         data = replace(data, origin=replace(data.source, allowed=data.source.allowed | options.allowed))
     environment = catalog.choose(options.env, data.task.environment)
     if environment and environment != data.task.environment:
+        games = [atari.game_of(env.id) for env in (data.task.environment, environment) if env]
+        if len(set(games) - {None}) > 1:  # its masks would be another game's
+            raise StitchError(
+                f"{data.source.places.name} is a log of {games[0]}, not of {games[1]}. Check --env."
+            )
         catalog.traits(environment)  # refuses an unknown id
         data = replace(data, task=data.task.model_copy(update={"environment": environment}))
     return data

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 from stitchrl.errors import StitchError, choices
@@ -67,6 +67,13 @@ class Options:
         kinds = self.allow.split(",") if isinstance(self.allow, str) else self.allow
         # Whoever says that the rows after the flags are ordinary has seen them.
         return frozenset([*kinds, "flags_out_of_step"] if self.final_rows is False else kinds)
+
+    @property
+    def env_id(self) -> str | None:
+        return self.env.id if isinstance(self.env, Environment) else self.env
+
+    def refuse_all_but(self, kept: Sequence[str], source: str) -> None:
+        self.refuse([option.name for option in fields(self) if option.name not in kept], source)
 
     def refuse(self, names: Sequence[str], source: str) -> None:
         """An option that a format cannot honour is an error, never ignored."""

@@ -100,6 +100,7 @@ def read(file: hdf5.File) -> Dataset | None:
         sequential=header.sequential,
         recipe=header.recipe,
         action_probs=info("action_prob"),
+        life_lost=info("life_lost"),
         earlier_rewards=None
         if header.earlier_rewards is None
         else np.array(header.earlier_rewards, np.float32),
@@ -155,6 +156,8 @@ def _write_episodes(data: Dataset, file: h5py.File) -> None:
         "truncations": ends[1],
     }
     infos: dict[str, NDArray[Any]] = {} if data.action_probs is None else {"action_prob": data.action_probs}
+    if data.life_lost is not None:
+        infos["life_lost"] = data.life_lost
     if data.task.actions.kind == "discrete":
         numbers = _action_numbers(data.task.actions)
         columns["actions"] = numbers[data.actions]

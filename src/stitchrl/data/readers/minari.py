@@ -1,6 +1,5 @@
 """Minari datasets, in HDF5, Arrow or Parquet. Nothing that their metadata names is imported."""
 
-import io
 import json
 import os
 import re
@@ -16,10 +15,10 @@ from stitchrl.data.encoding import UNNAMED
 from stitchrl.data.memory import Budget
 from stitchrl.data.options import COLUMN_OPTIONS, Options
 from stitchrl.data.origin import Finding, Places
-from stitchrl.data.readers import hdf5
+from stitchrl.data.readers import hdf5, images
 from stitchrl.data.rows import Rows, concatenate, last_rows
 from stitchrl.envs import catalog
-from stitchrl.errors import StitchError, require
+from stitchrl.errors import StitchError
 from stitchrl.spaces import Environment
 
 METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
@@ -50,8 +49,7 @@ def read(folder: Path, options: Options) -> Rows:
             return read_hdf5(file, metadata, options)
     from stitchrl.data.readers import arrow
 
-    episodes = sorted(int(entry.name) for entry in folder.iterdir() if entry.name.isdigit())
-    return _read(arrow.minari_reader(folder), episodes, metadata, str(folder), options)
+    return _read(arrow.minari_reader(folder), episodes_in(folder), metadata, str(folder), options)
 
 
 def read_hdf5(file: hdf5.File, metadata: dict[str, Any], options: Options) -> Rows:
@@ -61,16 +59,23 @@ def read_hdf5(file: hdf5.File, metadata: dict[str, Any], options: Options) -> Ro
         )
         return None if key[0] == "infos" and name not in file else file.read(name)
 
-    episodes = sorted(int(name.removeprefix("episode_")) for name in file if name.startswith("episode_"))
-    return _read(read, episodes, metadata, file.filename, options)
+    return _read(read, episodes_in(file), metadata, file.filename, options)
+
+
+def episodes_in(home: Path | hdf5.File) -> list[int]:
+    if isinstance(home, Path):
+        return sorted(int(entry.name) for entry in home.iterdir() if entry.name.isdigit())
+    return sorted(int(name.removeprefix("episode_")) for name in home if name.startswith("episode_"))
+
+
+def check_whole(episodes: int, metadata: dict[str, Any], source: str) -> None:
+    if not episodes or episodes < metadata.get("total_episodes", 0):
+        raise StitchError(f"{source} has {episodes:,} of its {metadata.get('total_episodes', 0):,} episodes.")
 
 
 def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str, options: Options) -> Rows:
     options.refuse(COLUMN_OPTIONS, source)
-    if not episodes or len(episodes) < metadata.get("total_episodes", 0):
-        raise StitchError(
-            f"{source} has {len(episodes):,} of its {metadata.get('total_episodes', 0):,} episodes."
-        )
+    check_whole(len(episodes), metadata, source)
     seen, acts = (
         json.loads(metadata.get(f"{side}_space", '{"type": "Box"}')) for side in ("observation", "action")
     )
@@ -94,7 +99,7 @@ def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str
                 raise StitchError(
                     f"{source}, episode {episode}: {key[0]} has {len(piece)} rows for {length} rewards."
                 )
-            pieces.append(_decode(piece[: length + extra], space or {}, budget))
+            pieces.append(decode(piece[: length + extra], space or {}, budget))
         return concatenate(pieces, f"{key[0]} of {source}")
 
     mask = "action_mask" if options.action_masks is None else options.action_masks
@@ -144,7 +149,7 @@ def _categories(space: dict[str, Any], steps: int, budget: Budget) -> tuple[int,
     return tuple(range(space.get("start", 0), space.get("start", 0) + space["n"]))
 
 
-def _decode(values: NDArray[Any], space: dict[str, Any], budget: Budget) -> NDArray[Any]:
+def decode(values: NDArray[Any], space: dict[str, Any], budget: Budget) -> NDArray[Any]:
     if "shape" not in space:
         return values
     shape = tuple(space["shape"])
@@ -152,29 +157,27 @@ def _decode(values: NDArray[Any], space: dict[str, Any], budget: Budget) -> NDAr
     is_raw = values.dtype.kind != "O" and values[0].size == np.prod(shape)
     if not is_raw and bytes(values[0][:2]) == b"\xff\xd8":
         budget.take(len(values) * int(np.prod(shape)))
-        return np.stack([_jpeg(bytes(frame), shape) for frame in values])
+        return np.stack([images.decode(bytes(frame), shape, "JPEG") for frame in values])
     values = values.reshape(len(values), *shape)
     with np.errstate(over="ignore"):  # infinities are reported with their place
         return values.astype(np.float32) if values.dtype == np.float64 else values
 
 
-def _jpeg(data: bytes, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    image = require("PIL.Image", "images").open(io.BytesIO(data), formats=["JPEG"])
-    if (image.height, image.width) != shape[:2]:
-        raise ValueError(f"a frame is {image.height} by {image.width}, not {shape}")
-    return np.asarray(image).reshape(shape)
+def note_wrappers(spec: dict[str, Any]) -> list[Finding]:
+    if not (wrappers := [wrapper["name"] for wrapper in spec.get("additional_wrappers") or ()]):
+        return []
+    message = (
+        f"The log was made in {spec['id']} with wrappers, which evaluation will not apply: "
+        f"{', '.join(wrappers)}."
+    )
+    return [Finding("wrappers", message)]
 
 
 def _environment(metadata: dict[str, Any], findings: list[Finding]) -> Environment | None:
     if not (text := metadata.get("eval_env_spec") or metadata.get("env_spec")):
         return None
     spec = json.loads(text)
-    if wrappers := [wrapper["name"] for wrapper in spec.get("additional_wrappers") or ()]:
-        message = (
-            f"The log was made in {spec['id']} with wrappers, which evaluation will not apply: "
-            f"{', '.join(wrappers)}."
-        )
-        findings.append(Finding("wrappers", message))
+    findings += note_wrappers(spec)
     kwargs = {name: value for name, value in (spec.get("kwargs") or {}).items() if name != "render_mode"}
     if spec.get("max_episode_steps"):
         kwargs["max_episode_steps"] = spec["max_episode_steps"]
