@@ -21,6 +21,8 @@ class TransformerConfig(Config):
     context: PositiveInt = 10
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     mixed_precision: bool = True  # train the blocks in bfloat16 where the device has it. Acting is float32
+    pre_norm: bool = False  # GPT-2's blocks, with tanh GELU. `pretrained` implies it
+    pretrained: Annotated[str, Field(min_length=1)] | None = None  # a GPT-2's hub name or folder
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -30,23 +32,31 @@ class TransformerConfig(Config):
 
 
 class Block(nn.Module):
-    """A post-norm block. Keys and values are made apart, so that callers can trim or cache them."""
+    """A post-norm block, or GPT-2's. Keys and values are made apart, so that callers can trim or cache them."""
 
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, last: bool = True) -> None:
         super().__init__()
         width = config.width
         self.heads = config.heads
+        self.pre_norm = config.pre_norm or config.pretrained is not None
         self.dropout = nn.Dropout(config.dropout)
         self.query = Linear(width, width)
-        self.keys_values = Linear(width, 2 * width)
+        self.keys_values: nn.Module = Linear(width, 2 * width)
+        if self.pre_norm:  # callers pass plain tokens, so the first norm lives here
+            self.keys_values = nn.Sequential(nn.LayerNorm(width), self.keys_values)
         self.project = Linear(width, width)
         self.attention_norm = nn.LayerNorm(width)
         self.expand = Linear(width, 4 * width)
         self.contract = Linear(4 * width, width)
-        self.output_norm = nn.LayerNorm(width)
+        self.output_norm = nn.LayerNorm(width) if last or not self.pre_norm else nn.Identity()
 
     def forward(self, tokens: Tensor, keys_values: Tensor, visible: Tensor) -> Tensor:
         """[B, Q, W], [B, P, 2W] and a mask [Q, P] or [B, 1, Q, P] -> [B, Q, W]."""
+        if isinstance(self.keys_values, nn.Sequential):
+            attended = self._attend(self.query(self.keys_values[0](tokens)), keys_values, visible)
+            tokens = tokens + self.dropout(self.project(attended))
+            hidden = F.gelu(self.expand(self.attention_norm(tokens)), approximate="tanh")
+            return self.output_norm(tokens + self.dropout(self.contract(hidden)))
         attended = self._attend(self.query(tokens), keys_values, visible)
         tokens = self.attention_norm(tokens + self.dropout(self.project(attended)))
         return self.output_norm(tokens + self.dropout(self.contract(F.gelu(self.expand(tokens)))))
@@ -81,7 +91,7 @@ class Transformer(nn.Module):
         self.timestep = nn.Embedding(min(horizon, MAX_TIMESTEPS), width)
         nn.init.normal_(self.timestep.weight, std=0.02)  # late steps are rare, and stay near their start
         self.norm = nn.LayerNorm(width)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config, i == config.layers - 1) for i in range(config.layers))
 
     def embed(self, kind: nn.Module, values: Tensor, timesteps: Tensor) -> Tensor:
         """Values [..., X] of one kind of token at timesteps [...] -> [..., W]."""
@@ -94,7 +104,8 @@ class Transformer(nn.Module):
         """
         mixed = self.training and self.mixed_precision and has_bfloat16(tokens.device)
         with torch.autocast(tokens.device.type, torch.bfloat16, enabled=mixed):
-            tokens = tokens.bfloat16() if mixed else tokens
+            # Without norms on the way, GPT-2's sums reach thousands, and would lose their detail in bfloat16.
+            tokens = tokens.bfloat16() if mixed and not self.blocks[0].pre_norm else tokens
             for block in self.blocks:
                 assert isinstance(block, Block)
                 keys_values = block.keys_values(tokens[:, : visible.shape[-1]].contiguous())
