@@ -3,8 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +21,7 @@ from stitchrl.envs import atari
 SCREENS_AT_ONCE = 64
 SCREEN_WIDTH = 160
 
-Column = Callable[[str], Any]  # one episode's column, to be read by slices, or None if it has none
+Column = Callable[[str], Any]  # one episode's array or HDF5 dataset, or None if it has none
 
 
 def load(folder: Path, options: Options) -> Dataset | None:
@@ -53,17 +51,21 @@ def load(folder: Path, options: Options) -> Dataset | None:
 
 
 def _games(game: str, folder: Path, metadata: dict[str, Any], seen: dict[str, Any]) -> Iterator[Dataset]:
-    with ExitStack() as stack:
-        if (folder / minari.MAIN_FILE).exists():
-            file = stack.enter_context(h5py.File(folder / minari.MAIN_FILE))
-            columns = [file[f"episode_{number}"].get for number in minari.episodes_in(file)]
-        else:
-            from stitchrl.data.readers import arrow
+    if (folder / minari.MAIN_FILE).exists():
+        with h5py.File(folder / minari.MAIN_FILE) as file:
+            minari.check_whole(len(numbers := minari.episodes_in(file)), metadata, str(folder))
+            yield from (_game(game, file[f"episode_{number}"].get, seen, folder) for number in numbers)
+    else:
+        minari.check_whole(len(numbers := minari.episodes_in(folder)), metadata, str(folder))
+        yield from (_game(game, _arrow_episode(folder, number), seen, folder) for number in numbers)
 
-            columns = [partial(arrow.LazyColumn.find, folder / str(n)) for n in minari.episodes_in(folder)]
-        minari.check_whole(len(columns), metadata, str(folder))
-        for column in columns:
-            yield _game(game, column, seen, folder)
+
+def _arrow_episode(folder: Path, number: int) -> Column:
+    """Read whole: Minari writes a game as one batch, so a slice would cost as much."""
+    from stitchrl.data.readers import arrow
+
+    read = arrow.minari_reader(folder)
+    return lambda name: read(number, tuple(name.split("/")))
 
 
 def _game(game: str, column: Column, seen: dict[str, Any], folder: Path) -> Dataset:
