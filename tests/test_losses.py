@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 import stitchrl
 from stitchrl.algos import aem, cql, iql, losses, qdt, qrdqn, rem, tsbc
+from stitchrl.training.course import build
 from stitchrl.training.registry import find
 from stitchrl.training.replay import Batch
-from stitchrl.training.train import build
 
 LOG2, LOG3 = math.log(2), math.log(3)
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2

@@ -127,7 +127,7 @@ def test_rewards_are_clipped_and_a_lost_life_ends_the_backup():
 
 
 def test_methods_that_need_vectors_say_so():
-    with pytest.raises(stitchrl.StitchError, match="qdt cannot learn from images. Use one of: aem, bc"):
+    with pytest.raises(stitchrl.StitchError, match=r"qdt cannot learn from images. Use one of: aem, bc"):
         stitchrl.train(flash_log(40), "qdt")
     with pytest.raises(stitchrl.StitchError, match="these observations are images"):
         stitchrl.collect("Flash-v0", steps=10)

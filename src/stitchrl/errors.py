@@ -11,6 +11,10 @@ class StitchError(ValueError):
     """A mistake in the user's files or settings. The message names the cause and the mend."""
 
 
+class DifferentTasks(StitchError):
+    """Logs that cannot be joined, but can train one policy as separate tasks."""
+
+
 def choices(wrong: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, then all of them."""
     names = list(known)

@@ -179,6 +179,14 @@ class Task(Record):
     actions: Annotated[Actions, Field(discriminator="kind")]
     environment: Environment | None = None
 
+    @property
+    def is_atari(self) -> bool:
+        return self.has_images and self.environment is not None and self.environment.id.startswith("Atari/")
+
+    @property
+    def has_images(self) -> bool:
+        return self.observations.dtype == "uint8"
+
 
 def flags(values: Any, what: str) -> NDArray[np.bool_]:
     """Booleans, or 0 and 1. Other numbers may be indices or additive masks, which would be misread."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from stitchrl.errors import StitchError
 from stitchrl.files import atomic
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def check_version(path: Path, header: Mapping[str, Any]) -> None:
@@ -21,11 +21,20 @@ def check_version(path: Path, header: Mapping[str, Any]) -> None:
 
 
 def write_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    # Copies, because safetensors refuses tensors that share memory.
-    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    metadata = {f"stitchrl.{kind}": json.dumps({"format_version": FORMAT_VERSION, **header})}
+    # A weight that several tasks share is stored under its first name. The header lists its others.
+    first_names: dict[object, str] = {}
+    aliases, stored = {}, {}
+    for name, tensor in tensors.items():
+        first = first_names.setdefault((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()), name)
+        if first == name:  # a copy, because safetensors refuses views of one array
+            stored[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        else:
+            aliases[name] = first
+    metadata = {
+        f"stitchrl.{kind}": json.dumps({"format_version": FORMAT_VERSION, "aliases": aliases, **header})
+    }
     with atomic(path) as partial:
-        partial.write_bytes(save(copies, metadata))
+        partial.write_bytes(save(stored, metadata))
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -35,7 +44,8 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tenso
             check_version(path, header)
             # Copies, so that nothing stays mapped to a file that training will replace.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+            tensors |= {name: tensors[first] for name, first in header.pop("aliases", {}).items()}
+    except (SafetensorError, KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise StitchError(f"{path} is not a stitchrl {kind}, or it is damaged.") from error
     del header["format_version"]
     return header, tensors

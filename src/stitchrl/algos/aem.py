@@ -4,7 +4,6 @@ An attention network weighs K Q heads for each transition. Total error is bounde
 errors (Theorem 1), so a head with a large one counts for less.
 """
 
-from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -12,19 +11,16 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from stitchrl.algos.dqn import QLearning, QSettings
-from stitchrl.algos.losses import backup, check_same_shape, huber, squared
+from stitchrl.algos.losses import Penalty, backup, check_same_shape
 from stitchrl.algos.rem import mixed_backup
 from stitchrl.policy.ensemble import AttentionActor, AttentionConfig
 from stitchrl.training.method import Phase, Terms
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch
 
-Penalty = Callable[[Tensor, Tensor], Tensor]
-
 
 class AEMSettings(QSettings, AttentionConfig):
-    backup: Literal["awbb", "wqf"] = "awbb"
-    penalty: Literal["huber", "squared"] = "huber"
+    backup: Literal["awbb", "wqf", "pooled", "shared"] = "awbb"
     kl_weight: NonNegativeFloat = 1.0
     delay: PositiveInt = 2  # Q updates for each attention update
     attention_lr: PositiveFloat = 3e-3
@@ -72,28 +68,30 @@ class AEM(QLearning):
             ),
         ]
 
-    def loss(self, batch: Batch) -> Terms:
-        values, next_values = self.values(batch), self.next_values(batch)
+    def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:
         log_weights = self.actor.log_attention(
             batch.observations, batch.actions, batch.next_observations, next_values
         )
         self.seen = log_weights, values.detach(), next_values  # for this update's attention phase
-        bellman = self.bellman(batch, log_weights.detach().exp(), values, next_values)
-        return {"bellman": bellman, "value": values.detach().mean()}
+        return self.weighted(batch, log_weights.detach().exp(), values, next_values)
 
     def attention_loss(self, batch: Batch) -> Terms:
         """Alone, the weighted error would put all attention on one head. The KL term spreads it."""
         log_weights, values, next_values = self.seen
+        if self.settings.backup == "pooled":
+            values = (log_weights.detach().exp() * values).sum(1, keepdim=True).expand_as(values)
         errors = values - backup(batch, next_values.amax(-1), self.settings.discount)
         with torch.no_grad():
             entropy = -(log_weights.exp() * log_weights).sum(1).mean()
         return {
-            "attention": self.bellman(batch, log_weights.exp(), values, next_values),
+            "attention": self.weighted(batch, log_weights.exp(), values, next_values),
             "kl": self.settings.kl_weight * kl_divergence(log_weights, log_ideal_attention(errors)).mean(),
             "attention_entropy": entropy,
         }
 
-    def bellman(self, batch: Batch, weights: Tensor, values: Tensor, next_values: Tensor) -> Tensor:
+    def weighted(self, batch: Batch, weights: Tensor, values: Tensor, next_values: Tensor) -> Tensor:
         terms = awbb if self.settings.backup == "awbb" else wqf
-        penalty = huber if self.settings.penalty == "huber" else squared
-        return terms(batch, weights, values, next_values, self.settings.discount, penalty).sum(1).mean()
+        if self.settings.backup == "pooled":
+            values = (weights.detach() * values).sum(1, keepdim=True).expand_as(values)
+            terms = awbb
+        return terms(batch, weights, values, next_values, self.settings.discount, self.penalty).sum(1).mean()

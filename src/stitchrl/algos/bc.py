@@ -1,7 +1,7 @@
 """Behaviour cloning, of the whole log or of its best episodes (percent-BC)."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, PositiveInt
@@ -31,6 +31,8 @@ def best_steps(replay: Replay, percent: float) -> Tensor:
 @register("bc", BCSettings)
 class BC(Method):
     paper = dict(steps=1_000_000, lr=3e-4, schedule="constant")
+    pixels: ClassVar[dict[str, Any] | None] = dict(steps=8_000, batch_size=64)
+    looks_ahead = False
 
     def __init__(self, replay: Replay, settings: BCSettings) -> None:
         super().__init__(replay, settings)

@@ -2,9 +2,10 @@
 
 import torch
 from pydantic import NonNegativeFloat
+from torch import Tensor
 
 from stitchrl.algos.dqn import DQNSettings, QLearning
-from stitchrl.algos.losses import backup, huber, imitation, taken
+from stitchrl.algos.losses import backup, imitation, taken
 from stitchrl.policy.ensemble import ConstrainedActor, ConstrainedConfig
 from stitchrl.training.method import Phase, Terms
 from stitchrl.training.registry import register
@@ -34,13 +35,13 @@ class BCQ(QLearning):
         return [Phase(self.loss, [self.actor])]
 
     def loss(self, batch: Batch) -> Terms:
-        with torch.no_grad():
-            best = self.actor.best(batch.next_observations, batch.next_allowed)
-            targets = backup(batch, taken(self.next_values(batch), best), self.settings.discount)
         logits = self.actor.imitation(batch.observations)
-        return {
-            "bellman": huber(self.values(batch), targets).mean(),
+        return super().loss(batch) | {
             "imitation": imitation(logits, batch.actions, batch.allowed).mean(),
             "logits": self.settings.logit_penalty * logits.square().mean(),
-            "value": targets.mean(),
         }
+
+    def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:
+        with torch.no_grad():
+            best = self.actor.best(batch.next_observations, batch.next_allowed)
+        return self.penalty(values, backup(batch, taken(next_values, best), self.settings.discount)).mean()

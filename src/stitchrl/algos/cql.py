@@ -7,18 +7,11 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from stitchrl.algos.dqn import DQNSettings, QLearning
-from stitchrl.algos.losses import backup, check_same_shape, huber, taken
+from stitchrl.algos.losses import backup, conservative_gap, taken
 from stitchrl.algos.sac import SAC, SACSettings
-from stitchrl.policy.actor import forbid
 from stitchrl.training.method import Terms
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch
-
-
-def conservative_gap(candidates: Tensor, logged: Tensor) -> Tensor:
-    """How far the soft maximum over candidates [..., N] exceeds the logged action's value [...]."""
-    check_same_shape(candidates[..., 0], logged)
-    return candidates.logsumexp(-1) - logged
 
 
 class CQLSettings(SACSettings):
@@ -78,15 +71,7 @@ class DiscreteCQL(QLearning):
     )
     settings: DiscreteCQLSettings
 
-    def loss(self, batch: Batch) -> Terms:
+    def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:
         with torch.no_grad():  # double Q: the online network chooses, and the target values
             best = self.actor.choose(self.actor.q(batch.next_observations)[:, 0], batch.next_allowed)
-            targets = backup(batch, taken(self.next_values(batch), best), self.settings.discount)
-        values = self.actor.q(batch.observations)
-        logged = taken(values, batch.actions)
-        return {
-            "bellman": huber(logged, targets).mean(),
-            "conservative": self.settings.alpha
-            * conservative_gap(forbid(values, batch.allowed), logged).mean(),
-            "value": targets.mean(),
-        }
+        return self.penalty(values, backup(batch, taken(next_values, best), self.settings.discount)).mean()

@@ -1,7 +1,9 @@
 """Decision Transformer (Chen et al. 2021): imitate the log, given the return that each action went on to earn."""
 
+from typing import Any, ClassVar
+
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from stitchrl.algos.losses import imitation, masked_mean
 from stitchrl.console import stderr
@@ -21,6 +23,9 @@ class SequenceSettings(Settings):
     clip: PositiveFloat | None = 0.25
 
 
+SEQUENCE_PIXELS = dict(steps=8_000, batch_size=24, context=4, layers=2, width=128, lr=1e-3)
+
+
 class DTSettings(SequenceSettings, WindowedConfig):
     pass
 
@@ -38,6 +43,9 @@ class DT(Method):
         schedule="constant",
         warmup=10_000,
     )
+    pixels: ClassVar[dict[str, Any] | None] = SEQUENCE_PIXELS
+    multitask: ClassVar[dict[str, Any] | None] = {}
+    paper_pixels = dict(layers=6, heads=8, context=30, batch_size=128, lr=6e-4)
     actor: WindowedActor
 
     def __init__(self, replay: Replay, settings: DTSettings) -> None:
@@ -54,6 +62,9 @@ class DT(Method):
     def prepare(self, fit: Fit) -> None:
         if self.actor.config.target_return is None:
             stderr.print(f"The default target_return is {self.actor.best_return.item():.6g}.", style="dim")
+
+    def body(self) -> list[nn.Module]:
+        return [self.actor.transformer.blocks]
 
     def sample(self) -> Window:
         return self.windows.sample(self.settings.batch_size)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import nn
 
-from stitchrl.algos.dt import SequenceSettings
+from stitchrl.algos.dt import SEQUENCE_PIXELS, SequenceSettings
 from stitchrl.algos.losses import cross_entropy, expectile, imitation, masked_mean, squared
 from stitchrl.policy.elastic import ElasticActor, ElasticConfig
 from stitchrl.policy.returns import to_bins
@@ -47,6 +47,18 @@ class EDT(Method):
         condition="sample",
         expectile=0.99,
     )
+    pixels = dict(SEQUENCE_PIXELS, search_step=1, observation_weight=0.1)
+    multitask = {}
+    paper_pixels = dict(
+        encoder="drq",
+        features=768,
+        rotation=5.0,
+        pretrained="openai-community/gpt2",
+        width=768,
+        heads=12,
+        context=30,
+        history="local",
+    )
     settings: EDTSettings
     actor: ElasticActor
 
@@ -55,8 +67,11 @@ class EDT(Method):
         sizes = replay.sizes
         self.actor = ElasticActor(sizes, settings)
         self.observation_head = nn.Linear(settings.width + sizes.actions, sizes.observations)
-        self.windows = Windows(replay, self.actor.transformer.context, settings.discount)
+        self.windows = Windows(replay, self.actor.transformer.context, settings.discount, by_life=True)
         self.actor.returns.fit(self.windows.to_go[self.windows.steps])
+
+    def body(self) -> list[nn.Module]:
+        return [self.actor.transformer.blocks]
 
     def sample(self) -> Window:
         return self.windows.sample(self.settings.batch_size)
@@ -75,11 +90,10 @@ class EDT(Method):
         action = imitation(actor.action_head(at_return), window.actions, window.allowed)
         actions = F.one_hot(window.actions, sizes.actions) if sizes.discrete else window.actions
         predicted = self.observation_head(torch.cat([at_return, actions], -1))
-        observation = squared(predicted, self.replay.observations[window.rows + 1]).mean(-1)
-        followed = valid & self.replay.has_next[window.rows]
+        observation = squared(predicted, window.next_observations).mean(-1)
         return {
             "return": settings.return_weight * masked_mean(returns, valid),
             "expectile": settings.expectile_weight * masked_mean(maximum, valid),
             "action": (settings.discrete_action_weight if sizes.discrete else 1) * masked_mean(action, valid),
-            "observation": settings.observation_weight * masked_mean(observation, followed),
+            "observation": settings.observation_weight * masked_mean(observation, window.followed),
         }

@@ -5,6 +5,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from stitchrl.algos.losses import backup, check_same_shape, expectile, imitation, taken, twin_error
+from stitchrl.errors import StitchError
 from stitchrl.nets.critics import Critics
 from stitchrl.nets.mlp import mlp
 from stitchrl.policy.feedforward import DirectActor, DirectConfig, normal_log_density
@@ -47,7 +48,10 @@ class IQL(Method):
         schedule="constant",
         reward_scaling="returns",
     )
+    pixels = dict(steps=8_000, batch_size=64)
+    multitask = dict(hidden=(128, 128, 128))
     settings: IQLSettings
+    actor: DirectActor
 
     def __init__(self, replay: Replay, settings: IQLSettings) -> None:
         super().__init__(replay, settings)
@@ -58,6 +62,14 @@ class IQL(Method):
         kind = DiscreteCritics if sizes.discrete else Critics
         self.critics = kind(sizes.observations, sizes.actions, settings.hidden)
         self.target = frozen_copy(self.critics)
+
+    def body(self) -> list[nn.Module]:
+        if len(self.settings.hidden) < 2:
+            raise StitchError(
+                "Tasks share the layers between the first and the last, so hidden needs two widths."
+            )
+        nets = self.actor.net, self.value, self.critics.net, self.target.net
+        return [nn.ModuleList([*net][1:-1]) for net in nets]
 
     def phases(self) -> list[Phase]:
         return [

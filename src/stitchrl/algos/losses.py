@@ -1,11 +1,15 @@
 """Losses that several methods share. Each checks shapes: [B] minus [B, 1] would silently be [B, B]."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stitchrl.policy.actor import forbid
 from stitchrl.training.replay import Batch
+
+Penalty = Callable[[Tensor, Tensor], Tensor]
 
 
 def check_same_shape(first: Tensor, second: Tensor) -> None:
@@ -55,6 +59,12 @@ def backup(batch: Batch, next_values: Tensor, discount: float) -> Tensor:
     shape = (len(batch.rewards), *[1] * (next_values.ndim - 1))
     assert len(next_values) == shape[0]
     return torch.addcmul(batch.rewards.view(shape), batch.continues.view(shape), next_values, value=discount)
+
+
+def conservative_gap(candidates: Tensor, logged: Tensor) -> Tensor:
+    """How far the soft maximum over candidates [..., N] exceeds the logged action's value [...]."""
+    check_same_shape(candidates[..., 0], logged)
+    return candidates.logsumexp(-1) - logged
 
 
 def twin_error(values: Tensor, targets: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """QR-DQN (Dabney et al. 2018): the heads are quantiles of the return's distribution."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from stitchrl.algos.dqn import QLearning, QSettings
 from stitchrl.algos.losses import backup, huber, taken
-from stitchrl.training.method import Terms
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch
 
@@ -20,10 +21,13 @@ def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
     ) / count
 
 
-@register("qrdqn", QSettings, "discrete")
+class QRDQNSettings(QSettings):
+    penalty: Literal["huber"] = "huber"  # squares would give expectiles
+
+
+@register("qrdqn", QRDQNSettings, "discrete")
 class QRDQN(QLearning):
-    def loss(self, batch: Batch) -> Terms:
-        next_quantiles = self.next_values(batch)
-        best = next_quantiles.mean(1).argmax(-1)
-        targets = backup(batch, taken(next_quantiles, best), self.settings.discount)
-        return {"bellman": quantile_huber(self.values(batch), targets).mean(), "value": targets.mean()}
+    def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:
+        best = next_values.mean(1).argmax(-1)
+        targets = backup(batch, taken(next_values, best), self.settings.discount)
+        return quantile_huber(values, targets).mean()

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from stitchrl.algos.dqn import QLearning, QSettings
-from stitchrl.algos.losses import backup, huber
+from stitchrl.algos.losses import backup
 from stitchrl.policy.ensemble import mix
-from stitchrl.training.method import Terms
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch
 
@@ -20,9 +19,7 @@ def mixed_backup(
 
 @register("rem", QSettings, "discrete")
 class REM(QLearning):
-    def loss(self, batch: Batch) -> Terms:
+    def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:
         draws = 1 - torch.rand(1, self.settings.members, device=batch.rewards.device)  # never all 0
-        value, target = mixed_backup(
-            batch, draws / draws.sum(), self.values(batch), self.next_values(batch), self.settings.discount
-        )
-        return {"bellman": huber(value, target).mean(), "value": target.mean()}
+        mixed = mixed_backup(batch, draws / draws.sum(), values, next_values, self.settings.discount)
+        return self.penalty(*mixed).mean()

@@ -254,6 +254,7 @@ class TSBC(BC):
         reward_hidden=(512, 512),
         reward_model="wgan",
     )
+    pixels = None
     settings: TSBCSettings
 
     def prepare(self, fit: Fit) -> None:

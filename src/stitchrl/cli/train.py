@@ -1,10 +1,11 @@
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from stitchrl.cli.columns import Columns
-from stitchrl.cli.options import Assignments, Flag, keywords
+from stitchrl.cli.options import Assignments, EnvAssignments, Flag, keywords, simulator_settings
 from stitchrl.console import stderr
 
 
@@ -14,7 +15,8 @@ def train(
     *,
     out: str,
     algo: str | None = None,
-    env: str | None = None,
+    env: Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=False, show_default=False)] = (),
+    env_settings: EnvAssignments = (),
     steps: int | None = None,
     seed: int = 0,
     preset: str | None = None,
@@ -27,11 +29,13 @@ def train(
     """Learn a policy from logs. The same command again resumes an interrupted run.
 
     Args:
-        logs: Files, folders or names, as for `inspect`.
+        logs: Files, folders or names, as for `inspect`. Logs of different tasks train one policy for them all.
         out: The run's folder.
         algo: edt, dt, qdt, bc, iql or cql; for discrete actions also aem, dqn, ensemble, rem, qrdqn or bcq; for
             continuous ones also td3bc, rebrac, s4rl or tsbc. By default, aem or edt.
-        env: The Gymnasium id that the log came from. The run remembers it.
+        env: The Gymnasium id that the log came from. The run remembers it. For several tasks, repeat it for
+            each log.
+        env_settings: A setting of the simulator as KEY=VALUE, for the run to remember. May be repeated.
         steps: The number of updates. A larger number extends a finished run.
         seed: Equal seeds give equal policies.
         preset: "paper" starts from the method's published settings.
@@ -40,22 +44,26 @@ def train(
         tensorboard: Also write the metrics for TensorBoard.
         holdout: The share of the episodes to keep out of training, for `estimate` to judge the run on.
     """
+    from stitchrl.training.tasks import load_tasks
+
     columns = columns or Columns()
-    data = columns.load(logs, env)
+    tasks = load_tasks(logs, env, columns.load)
     from stitchrl.training.logs import LogSource
     from stitchrl.training.train import train  # after the log has opened, because PyTorch is slow to load
 
     policy = train(
-        data,
+        tasks,
         algo,
         steps=steps,
         seed=seed,
         out=out,
+        env_settings=simulator_settings(env_settings),
         preset=preset,
         device=device,
         tensorboard=tensorboard,
         holdout=holdout,
-        source=LogSource.of(logs, asdict(columns) | {"env": env}),
+        source=LogSource.of(logs, asdict(columns) | {"env": env[0] if env else None}),
         **keywords(settings, train),
     )
-    stderr.print(f"Trained {policy.origin.algo} for {policy.origin.steps:,} updates. The policy is in {out}")
+    origin = (next(iter(policy.values())) if isinstance(policy, Mapping) else policy).origin
+    stderr.print(f"Trained {origin.algo} for {origin.steps:,} updates. The policy is in {out}")

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,15 +24,17 @@ from stitchrl.console import progress_bar, stderr
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.device import seeded
-from stitchrl.envs.make import Env, MakeEnv, open_envs, step_limit
+from stitchrl.envs.fleet import Fleet, MakeEnv
+from stitchrl.envs.make import open_envs, step_limit
 from stitchrl.envs.play import play
+from stitchrl.envs.simulators import is_driving
 from stitchrl.errors import StitchError, check_at_least, choices
 from stitchrl.policy.policy import Policy, load_policy
 from stitchrl.settings import parse
 from stitchrl.training.loop import Loop, SaveTimer, deferred_interrupt
 from stitchrl.training.run import checkpoints, open_run, read_run
 
-QUALITIES = ("random", "medium-replay", "medium", "expert")
+QUALITIES = ("random", "medium-replay", "medium", "expert", "driver")
 PARALLEL = 16  # episodes that a policy plays at once
 
 
@@ -46,6 +48,8 @@ def collect(
     seed: int = 0,
     noise: float = 0.0,
     learner_steps: int = 50_000,
+    env_settings: Mapping[str, Any] | None = None,
+    workers: int | None = None,
     quiet: bool = False,
     **settings: Any,
 ) -> Dataset:
@@ -55,33 +59,43 @@ def collect(
         env: A Gymnasium id, or a function that makes an environment.
         out: A folder to save the log in as it grows. The same call again resumes there.
         quality: "random"; "medium-replay" (the default), all that an online DQN or SAC sees while it learns;
-            "expert", that learner's play after `learner_steps`; or "medium", its play a third of the way there.
+            "expert", that learner's play after `learner_steps`; "medium", its play a third of the way there;
+            or "driver", a driving simulator's built-in one.
         policy: In place of a quality: a policy, a run's folder, or a function from an observation to an action.
         steps: The log's length.
         seed: Equal seeds give equal logs.
         noise: The share of actions that are replaced by random ones. Not for "medium-replay".
         learner_steps: For "medium" and "expert".
+        env_settings: The simulator's settings. The log records them.
+        workers: Processes for the environments. By default one per core for a driving simulator, else none.
         quiet: Show no progress.
         settings: The learner's settings, or the policy's acting settings.
     """
     check_at_least(1, steps=steps, learner_steps=learner_steps)
     check_at_least(0, seed=seed)
     quality = _check_source(quality, policy, noise)
-    behaviour = load_policy(policy) if isinstance(policy, str | os.PathLike) else policy
+    behaviour: Behaviour = load_policy(policy) if isinstance(policy, str | os.PathLike) else policy
     if isinstance(behaviour, Policy):
         behaviour, settings = behaviour.adjust(**settings), {}
-    learns = quality not in (None, "random")
+    if quality == "driver":
+        if not (isinstance(env, str) and is_driving(env)):
+            raise StitchError("Only MetaDrive-v0 and highway-env's ids have a built-in driver.")
+        behaviour = "driver"
+    learns = quality not in (None, "random", "driver")
     if settings and not learns:
         raise StitchError(f"There is no learner or run here to take the setting {next(iter(settings))!r}.")
 
     # Episodes take consecutive seeds from these, which lie far from each other's and from other logs'.
     log_seed, learner_seed = (int(word) >> 1 for word in np.random.SeedSequence(seed).generate_state(2))
 
+    path = None if out is None else Path(out).expanduser().resolve()
     with ExitStack() as stack:
-        plays_policy = isinstance(behaviour, Policy) or quality in ("medium", "expert")
+        plays_policy = isinstance(behaviour, Policy) or quality in ("medium", "expert", "driver")
         fitted = behaviour.task if isinstance(behaviour, Policy) else None
-        environment, envs = stack.enter_context(open_envs(env, PARALLEL if plays_policy else 1, fitted))
-        task = task_of(envs[0], environment)
+        environment, envs = stack.enter_context(
+            open_envs(env, PARALLEL if plays_policy else 1, fitted, settings=env_settings, workers=workers)
+        )
+        task = task_of(envs.about, environment)
         recipe: dict[str, Any] = {
             "env": environment and environment.model_dump(mode="json"),
             "source": quality or _name(behaviour),
@@ -94,9 +108,11 @@ def collect(
             kind = OnlineDQNSettings if task.actions.kind == "discrete" else OnlineSACSettings
             length = steps if quality == "medium-replay" else learner_steps
             learner_settings: Any = parse(kind, settings | {"steps": length}, "the online learner")
-            recipe["learner"] = learner_settings.model_dump(mode="json")
+            # A setting that an earlier log's learner did not yet have does not make this another log.
+            known = _saved_recipe(path).get("learner")
+            named = {*known, *settings} if isinstance(known, dict) else None
+            recipe["learner"] = learner_settings.model_dump(mode="json", include=named)
 
-        path = None if out is None else Path(out).expanduser().resolve()
         repeatable = environment is not None and not callable(behaviour)
         work = stack.enter_context(_workshop(path, recipe, repeatable))
         log = Recording(task, steps, recipe, path)
@@ -106,10 +122,10 @@ def collect(
             )
             loop = Loop(work, quiet=quiet)
             learner_seed = log_seed if history is log else learner_seed
-            behaviour = _learn(loop, "learner", envs[0], history, learner_settings, learner_seed)
+            behaviour = _learn(loop, "learner", envs, history, learner_settings, learner_seed)
             if quality == "medium":  # the same seed repeats the same learning, to stop earlier
                 earlier = learner_settings.model_copy(update={"steps": steps_to_medium(history.dataset())})
-                behaviour = _learn(loop, "medium", envs[0], history, earlier, learner_seed)
+                behaviour = _learn(loop, "medium", envs, history, earlier, learner_seed)
             noise = max(noise, learner_settings.final_noise)
         _record(log, envs, behaviour, log_seed, noise, quiet)
         return log.dataset()
@@ -142,6 +158,10 @@ def _name(behaviour: Behaviour) -> str:
     return f"{behaviour.origin.algo} policy {digest.hexdigest()[:16]}"
 
 
+def _saved_recipe(path: Path | None) -> dict[str, Any]:
+    return load(path).recipe if path and (path / "data").is_dir() else {}
+
+
 @contextmanager
 def _workshop(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> Iterator[Path | None]:
     """Check that `path` is free or holds this very log, and yield a folder that lasts until the log is whole."""
@@ -149,7 +169,7 @@ def _workshop(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> It
         yield None
         return
     if path.is_file() or (path.exists() and any(path.iterdir())):
-        earlier = load(path).recipe if (path / "data").is_dir() else {}
+        earlier = _saved_recipe(path)
         if changed := [key for key in recipe if earlier.get(key) != recipe[key]]:
             what = f"a log with another {changed[0]}" if earlier else "something that `collect` did not make"
             raise StitchError(f"{path} holds {what}. Choose another --out.")
@@ -169,7 +189,7 @@ def _workshop(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> It
 
 
 def _learn(
-    loop: Loop, stage: str, env: Env, history: Recording, settings: OnlineSettings, seed: int
+    loop: Loop, stage: str, env: Fleet, history: Recording, settings: OnlineSettings, seed: int
 ) -> Policy:
     if not history.episodes:  # a learner is of no use without the episodes that it learnt from
         loop.forget_later_stages()
@@ -179,19 +199,17 @@ def _learn(
     return learner.policy()
 
 
-def _record(
-    log: Recording, envs: list[Env], behaviour: Behaviour, seed: int, noise: float, quiet: bool
-) -> None:
+def _record(log: Recording, envs: Fleet, behaviour: Behaviour, seed: int, noise: float, quiet: bool) -> None:
     if not log.room:
         return
     timer = SaveTimer()
     with deferred_interrupt() as interrupt, progress_bar("collect", log.steps, log.length, quiet) as show:
         try:
             while log.room and not interrupt.is_set():
-                have = len(log.episodes) % len(envs)  # a round that was cut short is played again whole
+                have = len(log.episodes) % envs.count  # a round that was cut short is played again whole
                 first = seed + len(log.episodes) - have
-                seeds, limit = range(first, first + len(envs)), min(step_limit(envs[0]), log.length)
-                player = NoisyPlayer(behaviour, envs[0].action_space, len(envs), first, noise)
+                seeds, limit = range(first, first + envs.count), min(step_limit(envs), log.length)
+                player = NoisyPlayer(behaviour, envs, seeds, noise)
                 for episode in play(envs, player, seeds, limit, record=True)[have:]:
                     log.add(episode)
                 show(log.steps)

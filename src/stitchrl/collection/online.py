@@ -1,10 +1,10 @@
 """Online DQN and SAC: the offline losses and loop, on a replay that grows as the learner plays."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from stitchrl.algos.dqn import DQNSettings, Ensemble
@@ -12,13 +12,14 @@ from stitchrl.algos.sac import SAC, SACSettings
 from stitchrl.collection.players import NoisyPlayer
 from stitchrl.collection.recording import Recording
 from stitchrl.data.dataset import Dataset
-from stitchrl.envs.make import Env, step_limit
+from stitchrl.envs.fleet import Fleet
+from stitchrl.envs.make import step_limit
 from stitchrl.envs.play import play
 from stitchrl.policy.policy import Origin, Policy
 from stitchrl.settings import Config, Fraction, Widths
+from stitchrl.training.course import fit_scaling
 from stitchrl.training.method import Learner, Phase, Schedule, Sync
 from stitchrl.training.replay import Episodes, Replay
-from stitchrl.training.train import fit_scaling
 
 
 class Exploration(Config):
@@ -32,6 +33,8 @@ class OnlineDQNSettings(DQNSettings, Exploration):
     batch_size: PositiveInt = 128
     lr: PositiveFloat = 1e-3
     schedule: Schedule = "constant"
+    penalty: Literal["squared", "huber"] = "huber"
+    alpha: NonNegativeFloat = 0.0
     final_noise: Fraction = 0.05
     noise_steps: PositiveInt = 10_000
 
@@ -55,7 +58,7 @@ class OnlineLearner(Learner):
     settings: OnlineSettings
     updates: Tensor
 
-    def __init__(self, env: Env, history: Recording, settings: OnlineSettings, seed: int) -> None:
+    def __init__(self, env: Fleet, history: Recording, settings: OnlineSettings, seed: int) -> None:
         self.env, self.history, self.seed = env, history, seed
         self.episodes = self.steps = 0  # in the replay
         warm_up = []
@@ -97,8 +100,8 @@ class OnlineLearner(Learner):
     def _next_episode(self, policy: Policy | None, noise: float) -> Dataset:
         if self.episodes == len(self.history.episodes):
             seed, limit = self.seed + self.episodes, min(step_limit(self.env), self.history.room)
-            player = NoisyPlayer(policy, self.env.action_space, 1, seed, noise, hold=True)
-            self.history.add(*play([self.env], player, [seed], limit, record=True))
+            player = NoisyPlayer(policy, self.env, [seed], noise, hold=True)
+            self.history.add(*play(self.env, player, [seed], limit, record=True))
         episode = self.history.episodes[self.episodes]
         self.episodes, self.steps = self.episodes + 1, self.steps + episode.steps
         return episode

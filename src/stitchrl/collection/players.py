@@ -1,41 +1,47 @@
 """Who acts while a log is made."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
-from gymnasium.spaces import Discrete, Space
+from gymnasium.spaces import Discrete
 from numpy.typing import NDArray
 
+from stitchrl.envs.fleet import Fleet
 from stitchrl.envs.make import first_action
 from stitchrl.errors import StitchError
 from stitchrl.policy.policy import Policy
 
-Behaviour = Policy | Callable[[Any], Any] | None
+Behaviour = Policy | Callable[[Any], Any] | Literal["driver"] | None
 LONGEST_HOLD = 100
 
 
 class NoisyPlayer:
-    """A policy, a function of one observation, or nobody, overridden by random actions.
+    """A policy, a function of one observation, the simulator's driver or nobody, overridden by random actions.
 
     A share `noise` of the decisions are random. With `hold`, a random action lasts for a heavy-tailed number of
     steps (εz-greedy, Dabney et al. 2021), which reaches states that step-by-step dithering never does.
     """
 
     def __init__(
-        self, behaviour: Behaviour, space: Space[Any], batch: int, seed: int, noise: float, hold: bool = False
+        self, behaviour: Behaviour, envs: Fleet, seeds: Sequence[int], noise: float, hold: bool = False
     ) -> None:
+        space, batch = envs.about.action_space, len(seeds)
+        self.envs, self.rows = envs, list(range(batch))
         self.behaviour, self.noise, self.hold = behaviour, 1.0 if behaviour is None else noise, hold
         self.agent = (
-            behaviour.start(batch, seed, first_action=first_action(space))
+            behaviour.start(batch, seeds[0], first_action=first_action(space))
             if isinstance(behaviour, Policy)
             else None
         )
-        # Not `seed` itself, which the environment and the agent draw from.
-        self.random = np.random.default_rng([seed, 1])
-        self.space = copy.deepcopy(space)
-        self.space.seed(int(self.random.integers(2**31)))
+        self.space = space
+        # Each episode draws apart, so that a log does not depend on how many were played at once. Not from
+        # the seed itself, which the environment and the agent draw from.
+        self.randoms = [np.random.default_rng([seed, 1]) for seed in seeds]
+        self.samplers = [copy.deepcopy(space) for _ in seeds]
+        for sampler, random in zip(self.samplers, self.randoms, strict=True):
+            sampler.seed(int(random.integers(2**31)))
         self.held = np.zeros(batch, dtype=np.int64)  # steps for which each row's random action still stands
         self.last = np.zeros((batch, *(space.shape or ())), dtype=space.dtype)
         self.executed: NDArray[Any] | None = None
@@ -44,12 +50,13 @@ class NoisyPlayer:
         chosen = self._choose(observations, rewards, masks)
         actions = chosen.copy()
         for row, mask in enumerate([None] * len(actions) if masks is None else masks):
+            random, sampler = self.randoms[self.rows[row]], self.samplers[self.rows[row]]
             if self.held[row] and (mask is None or mask[self.last[row] - first_action(self.space)]):
                 self.held[row] -= 1
                 actions[row] = self.last[row]
-            elif self.random.random() < self.noise:
-                self.held[row] = min(self.random.zipf(2), LONGEST_HOLD) - 1 if self.hold else 0
-                actions[row] = self.space.sample(None if mask is None else mask.astype(np.int8))
+            elif random.random() < self.noise:
+                self.held[row] = min(random.zipf(2), LONGEST_HOLD) - 1 if self.hold else 0
+                actions[row] = sampler.sample(None if mask is None else mask.astype(np.int8))
         self.last = self.executed = actions
         if isinstance(self.behaviour, Policy) and self.behaviour.task.actions.kind == "discrete":
             # A policy cannot be told of an action that its own log never had.
@@ -57,7 +64,7 @@ class NoisyPlayer:
         return actions
 
     def keep(self, rows: list[int]) -> None:
-        self.held, self.last = self.held[rows], self.last[rows]
+        self.held, self.last, self.rows = self.held[rows], self.last[rows], [self.rows[row] for row in rows]
         if self.agent and self.executed is not None:
             self.agent.keep(rows)
             self.executed = self.executed[rows]
@@ -66,6 +73,9 @@ class NoisyPlayer:
         if self.agent:
             actions = self.agent.act(observations, rewards, executed=self.executed, masks=masks)
             return actions.reshape(self.last.shape).astype(self.last.dtype)
+        if self.behaviour == "driver":
+            answers = self.envs.call("driver_action", {row: {} for row in self.rows})
+            return np.stack([self._checked(answer) for answer in answers])
         if callable(self.behaviour):
             # Copies, because the function might change what the log has recorded.
             return np.stack([self._checked(self.behaviour(seen)) for seen in copy.deepcopy(observations)])

@@ -14,13 +14,13 @@ from stitchrl.data.load import load
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Places
 from stitchrl.data.rows import Rows
-from stitchrl.envs.make import Env
+from stitchrl.envs.fleet import Description
 from stitchrl.envs.play import Episode
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Actions, ContinuousActions, DiscreteActions, Environment, Task
 
 
-def task_of(env: Env, environment: Environment | None) -> Task:
+def task_of(env: Description, environment: Environment | None) -> Task:
     """A task with all of the environment's actions, where a log's has only those that were taken."""
     space = env.action_space
     if isinstance(space, Discrete):
@@ -78,6 +78,7 @@ class Recording:
             final_observations=observations[-1:],
             has_final=np.array([True]),
             action_masks=masks,
+            life_lost=np.diff(played.lives[: steps + 1]) < 0 if self.task.is_atari else None,
         )
         self.episodes.append(episode)
         self.steps += steps

@@ -12,7 +12,7 @@ from stitchrl.data.dataset import PER_EPISODE, PER_STEP, Dataset
 from stitchrl.data.encoding import encode_actions
 from stitchrl.data.frames import Frames
 from stitchrl.data.origin import Origin, Places
-from stitchrl.errors import StitchError
+from stitchrl.errors import DifferentTasks, StitchError
 from stitchrl.spaces import Actions, ContinuousActions, DiscreteActions, Observations, Task, fold
 
 
@@ -47,7 +47,7 @@ def join(parts: Sequence[Dataset]) -> Dataset:
         for other in environments
         if (other.id, other.kwargs) != (environments[0].id, environments[0].kwargs)
     ]:
-        raise StitchError(
+        raise DifferentTasks(
             f"Logs of different environments cannot be joined: {environments[0].id} "
             f"{environments[0].kwargs} and {others[0].id} {others[0].kwargs}. If they are one task, name it "
             "with --env."
@@ -60,7 +60,7 @@ def join(parts: Sequence[Dataset]) -> Dataset:
         if on_disk
         else np.concatenate([_widen(part.observations, part, space) for part in parts])
     )
-    action_space, actions = _join_actions(parts, keep_labels=on_disk)
+    action_space, actions = _join_actions(parts, keep_labels=on_disk or parts[0].task.is_atari)
     masks = _join_masks(parts, action_space) if isinstance(action_space, DiscreteActions) else None
     lost = [np.zeros(part.steps, bool) if part.life_lost is None else part.life_lost for part in parts]
     probs = [part.action_probs for part in parts if part.action_probs is not None]
@@ -107,7 +107,7 @@ def _check_same_task(this: Dataset, that: Dataset) -> None:
         ("observations", "actions"), outline(this.task), outline(that.task), strict=True
     ):
         if one != other:
-            raise StitchError(
+            raise DifferentTasks(
                 f"Logs of different tasks cannot be joined. The {what} of {this.source.places.name} are "
                 f"{one}, but those of {that.source.places.name} are {other}."
             )

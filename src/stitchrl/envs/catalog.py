@@ -31,6 +31,11 @@ class Traits:
 
 def describe(env_id: str) -> Environment:
     """The record of an environment id, with its reference returns where they are known."""
+    if env_id.startswith("Atari/"):
+        from stitchrl.envs import atari
+
+        if game := atari.game_of(env_id):
+            return atari.environment(game)
     return Environment(id=env_id, reference_returns=REFERENCE_RETURNS.get(re.sub(r"-v\d+$", "", env_id)))
 
 
@@ -48,16 +53,13 @@ def disarm(environment: Environment) -> Environment:
 
 def traits(environment: Environment) -> Traits:
     """Ask Gymnasium about an environment. The spaces stay unknown if its simulator is not installed."""
-    import gymnasium
+    from stitchrl.envs.simulators import Unavailable, make
 
-    kwargs: dict[str, Any] = environment.kwargs
     try:
-        with warnings.catch_warnings(action="ignore"):  # the v4 robots are deprecated, but closest to D4RL's
-            env = gymnasium.make(environment.id, **kwargs)
-    except (gymnasium.error.DependencyNotInstalled, ImportError):
+        with warnings.catch_warnings(action="ignore"):
+            env = make(environment)
+    except Unavailable:
         return Traits(time_limit(environment))
-    except (gymnasium.error.Error, TypeError) as error:
-        raise StitchError(f"Gymnasium cannot make the environment {environment.id!r}: {error}") from error
     env.close()
     return Traits(env.spec.max_episode_steps if env.spec else None, env.observation_space, env.action_space)
 
@@ -66,9 +68,13 @@ def time_limit(environment: Environment) -> int | None:
     """The most steps that an episode can take."""
     import gymnasium
 
+    from stitchrl.envs.simulators import is_highway
+
     limit = environment.kwargs.get("max_episode_steps")
     if isinstance(limit, int):
         return limit
+    if is_highway(disarm(environment).id):  # which keeps its own time
+        return None
     try:
         return gymnasium.spec(disarm(environment).id).max_episode_steps
     except gymnasium.error.Error as error:
@@ -77,9 +83,9 @@ def time_limit(environment: Environment) -> int | None:
 
 def spec_json(environment: Environment) -> str | None:
     """Gymnasium's own record of an environment, where it is registered and can be written down."""
-    import gymnasium
+    from stitchrl.envs.simulators import register
 
-    if (spec := gymnasium.registry.get(disarm(environment).id)) is None or callable(spec.entry_point):
+    if (spec := register(disarm(environment).id)) is None or callable(spec.entry_point):
         return None
     kwargs: dict[str, Any] = spec.kwargs | environment.kwargs
     limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)

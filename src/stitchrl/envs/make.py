@@ -1,60 +1,89 @@
 """Gymnasium environments that fit a task."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
+import psutil
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import TransformObservation
 from pydantic import ValidationError
 
 from stitchrl.envs.catalog import PADDED_ANT, choose, describe
-from stitchrl.errors import StitchError
+from stitchrl.envs.fleet import Fleet, MakeEnv, Workers
+from stitchrl.envs.simulators import METADRIVE, Env, configure, is_driving, make, register
+from stitchrl.errors import StitchError, check_at_least
 from stitchrl.spaces import DiscreteActions, Environment, Task
 
-Env = gymnasium.Env[Any, Any]
-MakeEnv = Callable[[], Env]
+MOST_DEFAULT_WORKERS = 8
+
+
+def make_env(env: str, *, render_mode: str | None = None, **settings: Any) -> Env:
+    """One environment as `collect` and `evaluate` make it. `settings` are its simulator's."""
+    return make(configure(describe(env), settings), **({"render_mode": render_mode} if render_mode else {}))
 
 
 @contextmanager
 def open_envs(
-    env: str | MakeEnv | None, count: int, task: Task | None = None
-) -> Iterator[tuple[Environment | None, list[Env]]]:
-    """Yield the environment's record, if it can have one, and `count` copies that fit `task`."""
-    remembered = task.environment if task else None
+    env: str | MakeEnv | None,
+    count: int,
+    task: Task | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    held_out: bool = False,
+    render: bool = False,
+) -> Iterator[tuple[Environment | None, Fleet]]:
+    """Yield the environment's record, if it can have one, and up to `count` copies that fit `task`."""
+    check_at_least(0, workers=workers or 0)
+    remembered, environment = task.environment if task else None, None
     if callable(env):
-        environment, factory = None, env
+        if settings:
+            raise StitchError("Simulator settings go with an id. A function makes its environment by itself.")
+        factory = env
     elif isinstance(env, str | None):
-        environment = _resolve(env, remembered)
-        factory = partial(_make, environment)
+        environment = configure(_resolve(env, remembered), settings)
+        overrides: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
+        if workers is None and is_driving(environment.id):  # these cost far more than a policy
+            workers = min(_usable_cores(), MOST_DEFAULT_WORKERS)
+        if environment.id == METADRIVE:
+            count = min(count, workers or 1)
+            overrides["held_out"] = (settings or {}).get("held_out", held_out)
+        factory = partial(_make_as_registered, environment, register(environment.id), overrides)
     else:
         raise StitchError(
             "Give an environment's id, or a function that makes one: several are played at once."
         )
 
     with ExitStack() as stack:
+        if workers:
+            fitted = partial(_make_fitted, factory, task)
+            yield environment, stack.enter_context(closing(Workers(fitted, count, workers)))
+            return
         envs = [stack.enter_context(factory()) for _ in range(count)]
         if len({id(made.unwrapped) for made in envs}) < count:
             raise StitchError(
                 "The function must make a new environment on each call: several are played at once."
             )
-        yield (
-            environment or _record(envs[0], remembered),
-            [_fit_to_task(made, task) if task else made for made in envs],
-        )
+        yield environment or _record(envs[0], remembered), Fleet([_fit_to_task(made, task) for made in envs])
 
 
-def step_limit(env: Env, longest_logged: int = 0) -> int:
+def step_limit(envs: Fleet, longest_logged: int = 0) -> int:
     """The environment's time limit. Without one, a bound that keeps a stuck policy from running for ever."""
-    return (env.spec and env.spec.max_episode_steps) or max(10_000, 10 * longest_logged)
+    return envs.about.time_limit or max(10_000, 10 * longest_logged)
 
 
 def first_action(space: gymnasium.Space[Any]) -> int:
     """The action that the first entry of an environment's mask stands for."""
     return int(space.start) if isinstance(space, gymnasium.spaces.Discrete) else 0
+
+
+def _usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 
 
 def _resolve(env_id: str | None, remembered: Environment | None) -> Environment:
@@ -84,18 +113,20 @@ def _record(env: Env, remembered: Environment | None) -> Environment | None:
     return known.model_copy(update={"kwargs": kwargs})
 
 
-def _make(environment: Environment) -> Env:
-    try:
-        with warnings.catch_warnings():
-            # A log's environment is the version that wrote it, however old.
-            warnings.filterwarnings("ignore", ".*is out of date")
-            return gymnasium.make(environment.id, disable_env_checker=True, **environment.kwargs)  # type: ignore[arg-type]
-    except (gymnasium.error.Error, ImportError, TypeError) as error:
-        raise StitchError(f"Gymnasium cannot make {environment.id!r}: {error}") from error
+def _make_as_registered(environment: Environment, spec: EnvSpec | None, overrides: dict[str, Any]) -> Env:
+    if spec and not register(environment.id):  # a worker has not seen the caller's own registrations
+        gymnasium.registry[spec.id] = spec
+    return make(environment, **overrides)
 
 
-def _fit_to_task(env: Env, task: Task) -> Env:
+def _make_fitted(factory: MakeEnv, task: Task | None) -> Env:
+    return _fit_to_task(factory(), task)
+
+
+def _fit_to_task(env: Env, task: Task | None) -> Env:
     """`env` as the task's policies expect it, or an error if its actions are of another kind or size."""
+    if task is None:
+        return env
     space, actions = env.action_space, task.actions
     if isinstance(actions, DiscreteActions):
         fits = all(isinstance(label, int) and space.contains(label) for label in actions.labels)

@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
-from stitchrl.envs.make import Env
+from stitchrl.envs.fleet import Fleet
+from stitchrl.envs.telemetry import Telemetry
 from stitchrl.errors import StitchError
 
 
@@ -27,6 +28,8 @@ class Episode:
     masks: list[Any] = field(default_factory=list)  # likewise, where the environment gives `action_mask`
     actions: list[Any] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
+    telemetry: list[Telemetry] = field(default_factory=list)  # one more than the actions, or none
+    lives: list[int] = field(default_factory=list)  # likewise
     masked: bool = False
     terminated: bool = False
     truncated: bool = False  # by the environment. With neither flag, `max_steps` cut the episode
@@ -37,6 +40,10 @@ class Episode:
         else:
             del self.observations[:], self.masks[:]
         self.observations.append(observation)
+        if isinstance(info.get("driving"), Telemetry):
+            self.telemetry.append(info["driving"])
+        if "lives" in info:
+            self.lives.append(info["lives"])
         ended = self.terminated or self.truncated
         if self.rewards and not ended and ("action_mask" in info) != self.masked:
             raise StitchError(
@@ -48,13 +55,14 @@ class Episode:
 
 
 def play(
-    envs: Sequence[Env], player: Player, seeds: Sequence[int], max_steps: int, record: bool = False
+    envs: Fleet, player: Player, seeds: Sequence[int], max_steps: int, record: bool = False
 ) -> list[Episode]:
     """One episode for each seed. Ended ones leave the batch. Without `record`, past observations are dropped."""
-    action_space, episodes = envs[0].action_space, [Episode() for _ in seeds]
-    running = list(zip(envs, episodes, strict=False))
-    for (env, episode), seed in zip(running, seeds, strict=True):
-        episode.see(*env.reset(seed=seed), record)
+    action_space, episodes = envs.about.action_space, [Episode() for _ in seeds]
+    running = list(enumerate(episodes))
+    starts = envs.call("reset", {env: {"seed": seed} for env, seed in enumerate(seeds)})
+    for episode, (observation, info) in zip(episodes, starts, strict=True):
+        episode.see(observation, info, record)
 
     for _ in range(max_steps):
         actions = player.act(
@@ -65,10 +73,12 @@ def play(
         if isinstance(action_space, Box):
             actions = actions.reshape(-1, *action_space.shape).astype(action_space.dtype)
 
-        kept = []
-        for row, ((env, episode), action) in enumerate(zip(running, actions, strict=True)):
+        kept, calls = [], {}
+        for (env, episode), action in zip(running, actions, strict=True):
             episode.actions.append(action.copy())
-            observation, reward, episode.terminated, episode.truncated, info = env.step(action)
+            calls[env] = {"action": action}
+        for row, ((_, episode), outcome) in enumerate(zip(running, envs.call("step", calls), strict=True)):
+            observation, reward, episode.terminated, episode.truncated, info = outcome
             episode.rewards.append(float(reward))
             episode.see(observation, info, record)
             if not (episode.terminated or episode.truncated):

@@ -10,6 +10,7 @@ from torch import Tensor
 from stitchrl.errors import StitchError, check_at_least
 from stitchrl.policy.actor import Actor, Step
 from stitchrl.policy.scaling import Scaling
+from stitchrl.policy.uncertainty import Uncertainty
 from stitchrl.spaces import DiscreteActions, Task, flags, numbers
 
 # Standard deviations. Far short of where float32 overflows inside a network, and NaN would pick action 0.
@@ -33,10 +34,25 @@ class Agent:
         with self._device:
             self._last_actions = actor.blank_actions(batch)
             self.memory = actor.initial_memory(batch)
+            self._stacks = scaling.vision.blank_stacks(batch) if scaling.vision else None
 
     @property
     def batch(self) -> int:
         return len(self._time)
+
+    @property
+    def uncertainty(self) -> Uncertainty:
+        """Of the last `act`. Only ensembles have it."""
+        members = getattr(self._actor.config, "members", 1)
+        if members < 2:
+            raise StitchError("Only an ensemble has heads that can disagree. Train aem, rem or ensemble.")
+        if "disagreement" not in self.memory:
+            raise StitchError("The uncertainty is that of the last decision. Call act first.")
+        if (limit := self._actor.config.disagreement_limit) is None:
+            raise StitchError("This policy has no disagreement_limit. Repeat its `train` command to add one.")
+        disagreement = self.memory["disagreement"].cpu().numpy()
+        attention = self.memory.get("attention", torch.full((self.batch, members), 1 / members))
+        return Uncertainty(disagreement, disagreement > limit, attention.cpu().numpy())
 
     @torch.inference_mode()
     def act(
@@ -56,12 +72,15 @@ class Agent:
             executed: The actions really applied at the last step, if something overrode the policy.
             masks: True for each discrete action that is allowed now.
         """
-        scaled = self._scaling.observations(self._rows(self._task.observations.encode(observations)))
-        if not scaled.abs().max() < LARGEST_OBSERVATION:
-            raise StitchError("An observation is absurdly far from the logged ones. Check its units.")
-        time = self._time
+        seen, time = self._rows(self._task.observations.encode(observations)), self._time
         if reset is not None:
             time = np.where(self._each("reset", flags(reset, "reset")), 0, time)
+        stacks = self._stacks
+        if self._scaling.vision and stacks is not None:
+            seen = stacks = self._scaling.vision.push(stacks, seen, self._rows(time))
+        scaled = self._scaling.observations(seen)
+        if not scaled.abs().max() < LARGEST_OBSERVATION:
+            raise StitchError("An observation is absurdly far from the logged ones. Check its units.")
         last_actions = self._last_actions
         if executed is not None:
             last_actions = self._scaling.actions(self._rows(self._task.actions.encode(executed), "executed"))
@@ -74,7 +93,7 @@ class Agent:
             noise=self._rows(self._random.random((self.batch, self._actor.noise_size), dtype=np.float32)),
         )
         self._last_actions, self.memory = self._actor.act(step, self.memory)
-        self._time = time + 1
+        self._time, self._stacks = time + 1, stacks
         actions = self._scaling.unscale_actions(self._last_actions)
         return self._task.actions.decode(actions.cpu().numpy())
 
@@ -88,6 +107,7 @@ class Agent:
             raise StitchError(f"keep takes a mask or indices of at least one of the {self.batch} rows.")
         self._time = self._time[kept]
         self._last_actions = self._last_actions[kept]
+        self._stacks = None if self._stacks is None else self._stacks[kept]
         self.memory = {name: tensor[kept] for name, tensor in self.memory.items()}
 
     def _rows(self, array: NDArray[Any], name: str = "observations") -> Tensor:
@@ -110,7 +130,7 @@ class Agent:
         values = np.where(time > 0, given, 0)
         if not (np.abs(values) < LARGEST_REWARD).all():
             raise StitchError("A reward is NaN or infinite, or absurdly large.")
-        return self._rows(values) * self._scaling.reward_gain
+        return self._scaling.rewards(self._rows(values))
 
     def _allowed(self, masks: ArrayLike) -> Tensor:
         if not isinstance(self._task.actions, DiscreteActions):

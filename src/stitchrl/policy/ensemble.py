@@ -4,7 +4,7 @@ from typing import Annotated
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from stitchrl.nets.mlp import mlp
@@ -17,6 +17,7 @@ class EnsembleConfig(Config):
     members: PositiveInt = 32
     independent: bool = False  # separate networks, in place of heads on one trunk
     layer_norm: bool = False
+    disagreement_limit: NonNegativeFloat | None = None  # by default, training takes it from the log
 
 
 class QHeads(nn.Module):
@@ -43,15 +44,22 @@ def mix(weights: Tensor, values: Tensor) -> Tensor:
     return (weights[:, None] @ values)[:, 0]
 
 
+def disagreement(values: Tensor) -> Tensor:
+    """The heads' standard deviation, as a root mean square over the actions: [B, K, A] -> [B]."""
+    return (values - values.mean(1, keepdim=True)).square().mean((1, 2)).sqrt()
+
+
 class MeanActor(Actor, kind="mean-q"):
     Config = EnsembleConfig
+    adjustable = ("disagreement_limit",)
 
     def __init__(self, sizes: Sizes, config: EnsembleConfig) -> None:
         super().__init__(sizes, config)
         self.q = QHeads(sizes, config)
 
     def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
-        return self.choose(self.q(step.observations).mean(1), step.allowed), memory
+        values = self.q(step.observations)
+        return self.choose(values.mean(1), step.allowed), {"disagreement": disagreement(values)}
 
 
 class AttentionConfig(EnsembleConfig):
@@ -62,6 +70,7 @@ class AttentionActor(Actor, kind="attention-q"):
     """AEM: the heads are weighted by the attention that the last transition gave them."""
 
     Config = AttentionConfig
+    adjustable = ("disagreement_limit",)
 
     def __init__(self, sizes: Sizes, config: AttentionConfig) -> None:
         super().__init__(sizes, config)
@@ -94,7 +103,11 @@ class AttentionActor(Actor, kind="attention-q"):
         ).exp()
         weights = torch.where(step.time[:, None] > 0, weights, 1 / self.config.members)
         actions = self.choose(mix(weights, values), step.allowed)
-        return actions, {"observations": step.observations, "attention": weights}
+        return actions, {
+            "observations": step.observations,
+            "attention": weights,
+            "disagreement": disagreement(values),
+        }
 
 
 class ConstrainedConfig(EnsembleConfig):

@@ -2,19 +2,22 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import ValidationError
+from torch import Tensor
 
 from stitchrl.device import choose_device
-from stitchrl.errors import StitchError
+from stitchrl.errors import StitchError, choices
 from stitchrl.policy import elastic, ensemble, feedforward, windowed  # noqa: F401  (they register actors)
 from stitchrl.policy.actor import ACTORS, Actor, Sizes
 from stitchrl.policy.agent import Agent
 from stitchrl.policy.scaling import Scaling
+from stitchrl.policy.vision import VisionConfig
 from stitchrl.settings import parse
 from stitchrl.spaces import Record, Task
 from stitchrl.storage import read_tensors, write_tensors
@@ -37,6 +40,7 @@ class Header(Record):
     actor: str
     sizes: Sizes
     config: dict[str, Any]
+    vision: VisionConfig | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,32 +77,71 @@ class Policy:
         """A copy that acts on `device`."""
         scaling, actor = copy.deepcopy((self.scaling, self.actor))
         device = choose_device(str(device))
-        return replace(self, scaling=scaling.to(device), actor=actor.to(device).eval())
+        return replace(self, scaling=scaling.to(device).eval(), actor=actor.to(device).eval())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which `load_policy` opens."""
+        _write(path, self.header(), self.weights())
+
+    def header(self) -> dict[str, Any]:
         header = Header(
             origin=self.origin,
             task=self.task,
             actor=self.actor.kind,
             sizes=self.actor.sizes,
             config=self.actor.config.model_dump(),
+            vision=self.scaling.vision.config if self.scaling.vision else None,
         )
-        _file(path).parent.mkdir(parents=True, exist_ok=True)
-        write_tensors(_file(path), "policy", header.model_dump(mode="json"), self.weights().state_dict())
+        return header.model_dump(mode="json")
 
     def weights(self) -> torch.nn.Module:
         return torch.nn.ModuleDict({"scaling": self.scaling, "actor": self.actor})
 
 
-def load_policy(path: str | os.PathLike[str], **settings: Any) -> Policy:
-    """Open a run's folder or a policy file, on the CPU. `settings` are as in `Policy.adjust`."""
+def load_policy(path: str | os.PathLike[str], task: str | None = None, **settings: Any) -> Policy:
+    """Open a run's folder or a policy file, on the CPU.
+
+    `task` picks one of a multi-task run's. `settings` are as in `Policy.adjust`.
+    """
+    policy = load_policies(path, task)
+    if not isinstance(policy, Policy):
+        raise StitchError(f"{path} has several tasks. Pick one with --task, or task=: {', '.join(policy)}.")
+    return policy.adjust(**settings)
+
+
+def load_policies(path: str | os.PathLike[str], task: str | None = None) -> Policy | dict[str, Policy]:
+    """A file's one policy, that of `task`, or one for each of its tasks."""
     file = _file(path)
     if not file.is_file() and file.with_name("run.json").is_file():
         raise StitchError(f"The run in {path} has no policy yet. Repeat its `train` command to finish it.")
     if not file.is_file():
         raise StitchError(f"There is no policy at {path}. Give the folder that `train --out` wrote.")
     fields, tensors = read_tensors(file, "policy")
+    if not isinstance(headers := fields.get("tasks"), dict):
+        if task is not None:
+            raise StitchError(f"{path} has a single task, so there is none to pick.")
+        return _restore(file, fields, tensors)
+    if task is not None and task not in headers:
+        raise StitchError(f"{path} has no task {task!r}. {choices(str(task), headers)}")
+    policies = {
+        name: _restore(file, header, tensors, f"{index}.")
+        for index, (name, header) in enumerate(headers.items())
+        if task in (None, name)
+    }
+    return policies if task is None else policies[task]
+
+
+def save_policies(path: str | os.PathLike[str], policies: Mapping[str, Policy]) -> None:
+    headers = {task: policy.header() for task, policy in policies.items()}
+    _write(path, {"tasks": headers}, torch.nn.ModuleList(policy.weights() for policy in policies.values()))
+
+
+def _write(path: str | os.PathLike[str], header: dict[str, Any], weights: torch.nn.Module) -> None:
+    _file(path).parent.mkdir(parents=True, exist_ok=True)
+    write_tensors(_file(path), "policy", header, weights.state_dict())
+
+
+def _restore(file: Path, fields: Any, tensors: dict[str, Tensor], prefix: str = "") -> Policy:
     try:
         header = Header.model_validate(fields)
         if header.actor not in ACTORS:
@@ -106,11 +149,14 @@ def load_policy(path: str | os.PathLike[str], **settings: Any) -> Policy:
         kind = ACTORS[header.actor]
         with torch.random.fork_rng(devices=[]):  # initial weights must not move the caller's random state
             actor = kind(header.sizes, kind.Config.model_validate(header.config))
-        policy = Policy(header.task, Scaling(header.task), actor.eval(), header.origin)
-        policy.weights().load_state_dict(tensors)
+            policy = Policy(
+                header.task, Scaling(header.task, header.vision).eval(), actor.eval(), header.origin
+            )
+        own = {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
+        policy.weights().load_state_dict(own)
     except (ValidationError, RuntimeError) as error:
         raise StitchError(f"{file} is damaged: {error}") from error
-    return policy.adjust(**settings)
+    return policy
 
 
 def _file(path: str | os.PathLike[str]) -> Path:

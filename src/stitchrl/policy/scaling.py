@@ -7,11 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from stitchrl.errors import StitchError
+from stitchrl.policy.vision import Vision, VisionConfig
 from stitchrl.spaces import ContinuousActions, Task, is_constant
 
 
 class Scaling(nn.Module):
-    """Observations are standardised, continuous actions span [-1, 1], and rewards are multiplied."""
+    """Vectors are standardised and images encoded, continuous actions span [-1, 1], and rewards are multiplied."""
 
     observation_mean: Tensor
     observation_gain: Tensor
@@ -19,10 +21,15 @@ class Scaling(nn.Module):
     action_low: Tensor
     action_high: Tensor
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, vision: VisionConfig | None = None) -> None:
         super().__init__()
-        self.register_buffer("observation_mean", torch.zeros(task.observations.shape))
-        self.register_buffer("observation_gain", torch.ones(task.observations.shape))
+        if task.has_images and not vision:
+            raise StitchError("This learner takes vectors of features, and these observations are images.")
+        self.vision = Vision(task.observations.shape, vision) if vision else None
+        self.reward_clip = vision.reward_clip if vision else None
+        if not vision:
+            self.register_buffer("observation_mean", torch.zeros(task.observations.shape))
+            self.register_buffer("observation_gain", torch.ones(task.observations.shape))
         self.register_buffer("reward_gain", torch.ones(()))
         self.continuous = isinstance(task.actions, ContinuousActions)
         if isinstance(task.actions, ContinuousActions):
@@ -30,16 +37,25 @@ class Scaling(nn.Module):
             self.register_buffer("action_high", torch.tensor(task.actions.high), persistent=False)
 
     def fit(self, observations: NDArray[Any], reward_size: float) -> None:
+        self.reward_gain.fill_(1 / (reward_size or 1))
+        if self.vision:
+            return
         mean, spread = observations.mean(0, dtype=np.float64), observations.std(0, dtype=np.float64)
         # A column that never moved taught nothing, so it must not sway an action.
         moves = ~is_constant(observations.min(0), observations.max(0))
         gain = np.divide(1, spread, out=np.zeros_like(spread), where=moves)
         self.observation_mean.copy_(torch.from_numpy(mean))
         self.observation_gain.copy_(torch.from_numpy(gain))
-        self.reward_gain.fill_(1 / (reward_size or 1))
 
     def observations(self, observations: Tensor) -> Tensor:
+        """Vectors [B, D], or `Vision`'s stacks of frames -> what an actor sees."""
+        if self.vision:
+            return self.vision(observations)
         return (observations - self.observation_mean) * self.observation_gain
+
+    def rewards(self, rewards: Tensor) -> Tensor:
+        clip = self.reward_clip
+        return self.reward_gain * (rewards.clamp(-clip, clip) if clip else rewards)
 
     def actions(self, actions: Tensor) -> Tensor:
         if not self.continuous:

@@ -16,6 +16,7 @@ from stitchrl.data.options import Options
 from stitchrl.errors import StitchError
 from stitchrl.files import atomic
 from stitchrl.spaces import Record
+from stitchrl.training.run import RUN_FILE
 
 LOG_FILE = "log.json"
 
@@ -52,6 +53,7 @@ class LogRecord(Record):
     fingerprint: str  # of the whole log, held-out episodes included
     holdout: float = Field(ge=0, lt=1)
     return_deviation: float  # between episodes
+    masked: bool = False  # it says which actions were allowed
     audit: dict[str, JsonValue]
 
     @classmethod
@@ -60,7 +62,8 @@ class LogRecord(Record):
             source=source,
             fingerprint=data.fingerprint,
             holdout=holdout,
-            return_deviation=float(data.returns.std(ddof=min(1, data.episodes - 1))),
+            return_deviation=return_deviation(data),
+            masked=data.action_masks is not None,
             audit=json.loads(json.dumps(inspect(data).as_dict())),
         )
 
@@ -69,14 +72,25 @@ class LogRecord(Record):
             partial.write_text(self.model_dump_json() + "\n", encoding="utf-8")
 
     @classmethod
-    def read(cls, folder: Path) -> Self | None:
-        """None for a run from before runs remembered their logs."""
-        if not (path := folder / LOG_FILE).is_file():
+    def beside(cls, run: str | os.PathLike[str]) -> Self | None:
+        """The record of a run's folder or of a policy file in one. Older runs have none."""
+        if not ((folder := run_folder(run)) and (path := folder / LOG_FILE).is_file()):
             return None
         try:
             return cls.model_validate_json(path.read_bytes())
         except ValidationError:
             raise StitchError(f"{path} is damaged. Repeat the run's `train` command to mend it.") from None
+
+
+def return_deviation(data: Dataset) -> float:
+    return float(data.returns.std(ddof=min(1, data.episodes - 1)))
+
+
+def run_folder(run: str | os.PathLike[str]) -> Path | None:
+    """The folder that `train` wrote this policy in, if it did."""
+    path = Path(run).expanduser()
+    folder = path.parent if path.match("policy*.safetensors") else path
+    return folder if (folder / RUN_FILE).is_file() else None
 
 
 def hold_out(data: Dataset, share: float) -> tuple[Dataset, Dataset | None]:

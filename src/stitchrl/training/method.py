@@ -98,6 +98,10 @@ class Learner(nn.Module):
         """The batch that each phase of one update receives."""
         return self.replay.sample(self.settings.batch_size)
 
+    def observe(self, rows: Tensor) -> Tensor:
+        """What the actor would see at the replay's rows [N] -> [N, D]."""
+        return self.replay.observations[rows]
+
     def phases(self) -> list[Phase]:
         raise NotImplementedError
 
@@ -112,10 +116,22 @@ class Method(Learner):
     """A learner whose `actor` becomes the policy."""
 
     paper: ClassVar[Mapping[str, Any]] = {}  # the published settings
+    # Changes to the defaults for these kinds of log. None where the method cannot learn from them.
+    pixels: ClassVar[Mapping[str, Any] | None] = None
+    multitask: ClassVar[Mapping[str, Any] | None] = None
+    paper_pixels: ClassVar[Mapping[str, Any]] = {}  # changes to `paper` for images
+    looks_ahead: ClassVar[bool] = True  # reads a transition's next observation
     actor: Actor
+
+    def body(self) -> list[nn.Module]:
+        """What several tasks share."""
+        raise NotImplementedError
 
     def prepare(self, fit: Fit) -> None:
         """Work that precedes training. `fit(name, learner)` trains a helper model, with its own checkpoint."""
+
+    def calibrate(self, observe: Callable[[Tensor], Tensor]) -> None:
+        """Work that precedes each save of the policy. It must draw no random numbers."""
 
 
 M = TypeVar("M", bound=nn.Module)

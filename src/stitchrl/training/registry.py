@@ -1,16 +1,24 @@
 """Methods by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any, Literal, TypeVar, get_args
 
+from pydantic import create_model
+
 from stitchrl.errors import StitchError, choices
 from stitchrl.settings import parse
+from stitchrl.spaces import Task
 from stitchrl.training.method import Method, Settings
+from stitchrl.training.pixels import PixelSettings
 
 ActionKind = Literal["continuous", "discrete"]
+
+# The EDT paper's, for whichever of them a method has.
+ATARI = dict(reward_clip=1.0, discount=0.9974, bins=120, top_actions=0.15)
+MOST_BATCHES = 4  # by default each task gets a single task's batch, until there are more tasks than this
 
 
 @dataclass(frozen=True)
@@ -19,11 +27,35 @@ class Algorithm:
     method: type[Method]
     settings: type[Settings]
 
-    def resolve(self, preset: str | None, overrides: dict[str, Any]) -> Settings:
+    def resolve(self, preset: str | None, overrides: dict[str, Any], tasks: Sequence[Task] = ()) -> Settings:
+        """Our defaults for these tasks, or the preset, and then the overrides."""
         if preset is not None and (preset != "paper" or not self.method.paper):
             presets = "only 'paper'" if self.method.paper else "none"
             raise StitchError(f"{self.name} has no preset {preset!r}; it has {presets}.")
-        return parse(self.settings, {**(self.method.paper if preset else {}), **overrides}, self.name)
+        method, kind, images = self.method, self.settings, any(task.has_images for task in tasks)
+        ours: dict[str, Any] = {}
+        if len(tasks) > 1:
+            ours |= self._defaults("multitask", "several tasks at once")
+        if images:
+            if not all(task.has_images for task in tasks):
+                raise StitchError("Tasks with images and tasks without cannot train one policy.")
+            ours |= self._defaults("pixels", "images")
+            kind = create_model(kind.__name__, __base__=(kind, PixelSettings))  # type: ignore[arg-type]
+        if len(tasks) > 1:
+            single = ours.get("batch_size", kind.model_fields["batch_size"].default)
+            ours["batch_size"] = single * min(len(tasks), MOST_BATCHES)
+        values = {**method.paper, **(method.paper_pixels if images else {})} if preset else ours
+        if images and all(task.is_atari for task in tasks):
+            values |= {key: value for key, value in ATARI.items() if key in kind.model_fields}
+        return parse(kind, values | overrides, self.name)
+
+    def _defaults(self, ability: str, what: str) -> dict[str, Any]:
+        if (defaults := getattr(self.method, ability)) is None:
+            able = {
+                known.name for known in algorithms().values() if getattr(known.method, ability) is not None
+            }
+            raise StitchError(f"{self.name} cannot learn from {what}. Use one of: {', '.join(sorted(able))}.")
+        return dict(defaults)
 
 
 _ALGORITHMS: dict[tuple[str, str], Algorithm] = {}

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stitchrl.data.dataset import Dataset
@@ -19,7 +20,7 @@ class Batch(NamedTuple):
     actions: Tensor  # [B, A] in [-1, 1], or indices [B]
     rewards: Tensor  # [B]
     next_observations: Tensor  # [B, D]
-    continues: Tensor  # [B]: 0 after a termination; 1 elsewhere, time limits included
+    continues: Tensor  # [B]: 0 after a termination or a lost life; 1 elsewhere, time limits included
     allowed: Tensor | None  # [B, A]
     next_allowed: Tensor | None  # [B, A]
 
@@ -35,18 +36,25 @@ class Episodes(NamedTuple):
     terminated: Tensor  # [E]
     final_observations: Tensor  # [E, D]
     has_final: Tensor  # [E]
+    life_lost: Tensor | None = None  # [N]
 
     @staticmethod
     def of(data: Dataset, scaling: Scaling) -> "Episodes":
+        def scaled(observations: NDArray[Any]) -> Tensor:
+            if scaling.vision:  # frames stay in the log until a batch needs them
+                return torch.zeros(len(observations), 0)
+            return scaling.observations(torch.tensor(observations))
+
         return Episodes(
-            observations=scaling.observations(torch.tensor(data.observations)),
+            observations=scaled(data.observations),
             actions=scaling.actions(torch.tensor(data.actions)),
-            rewards=scaling.reward_gain * torch.tensor(data.rewards),
+            rewards=scaling.rewards(torch.tensor(data.rewards)),
             allowed=None if data.action_masks is None else torch.tensor(data.action_masks),
             lengths=torch.tensor(data.lengths),
             terminated=torch.tensor(data.terminated),
-            final_observations=scaling.observations(torch.tensor(data.final_observations)),
-            has_final=torch.tensor(data.has_final),
+            final_observations=scaled(data.final_observations),
+            has_final=torch.tensor(data.has_final) & (scaling.vision is None),
+            life_lost=None if data.life_lost is None else torch.tensor(data.life_lost),
         )
 
 
@@ -56,7 +64,7 @@ class Replay:
     def __init__(self, data: Dataset, scaling: Scaling, device: torch.device, spare_rows: int = 0) -> None:
         self.scaling, self.device, self.sequential = scaling, device, data.sequential
         self.sizes = Sizes(
-            observations=data.observations.shape[1],
+            observations=scaling.vision.config.features if scaling.vision else data.observations.shape[1],
             actions=data.task.actions.size,
             discrete=data.task.actions.kind == "discrete",
             horizon=int(data.lengths.max()),
@@ -66,7 +74,7 @@ class Replay:
     def _fill(self, episodes: Episodes, spare_rows: int = 0) -> None:
         capacity = len(episodes.rewards) + len(episodes.lengths) + spare_rows
         with self.device:
-            self.observations = torch.zeros(capacity, self.sizes.observations)
+            self.observations = torch.zeros(capacity, episodes.observations.shape[1])
             self.actions = torch.zeros(capacity, *episodes.actions.shape[1:], dtype=episodes.actions.dtype)
             self.rewards = torch.zeros(capacity)
             self.continues = torch.ones(capacity)
@@ -94,6 +102,8 @@ class Replay:
         self.actions[rows] = new.actions
         self.rewards[rows] = new.rewards
         self.continues[ends - 1] = (~new.terminated).float()
+        if new.life_lost is not None:
+            self.continues[rows[new.life_lost]] = 0
         self.has_next[rows] = True
         self.has_next[ends - 1] = new.has_final
         self.remaining[rows] = ends[owners] - rows

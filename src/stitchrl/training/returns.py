@@ -8,8 +8,10 @@ from torch import Tensor
 from stitchrl.training.replay import Replay
 
 
-def returns_to_go(replay: Replay, discount: float = 1.0, horizon: int | None = None) -> Tensor:
-    """Each row's return from there on, [rows].
+def returns_to_go(
+    replay: Replay, discount: float = 1.0, horizon: int | None = None, by_life: bool = False
+) -> Tensor:
+    """Each row's return from there on, [rows]: to the episode's end, or `by_life`, until a life is lost.
 
     Where rewards are costs, a recording that stops early would look like a success. So an episode that is cut
     short of `horizon`, by default the longest one, is charged its mean cost for each missing step.
@@ -20,16 +22,28 @@ def returns_to_go(replay: Replay, discount: float = 1.0, horizon: int | None = N
     missing = ((horizon or replay.sizes.horizon) - lengths) * replay.continues[last].double()
     weights = missing if discount == 1 else discount * (1 - discount**missing) / (1 - discount)
     rewards[last] += means.clamp(max=0) * weights
-    return fold_ahead(replay, rewards, torch.add, discount).float()
+    return fold_ahead(
+        replay, rewards, torch.add, discount, _steps_to_live(replay) if by_life else None
+    ).float()
+
+
+def _steps_to_live(replay: Replay) -> Tensor:
+    rows = torch.arange(len(replay.continues), device=replay.device)
+    next_losses = torch.where(replay.continues == 0, rows, len(rows)).flip(0).cummin(0).values.flip(0)
+    return torch.minimum(replay.remaining, next_losses + 1 - rows)
 
 
 def fold_ahead(
-    replay: Replay, values: Tensor, combine: Callable[[Tensor, Tensor], Tensor], discount: float = 1.0
+    replay: Replay,
+    values: Tensor,
+    combine: Callable[[Tensor, Tensor], Tensor],
+    discount: float = 1.0,
+    remaining: Tensor | None = None,
 ) -> Tensor:
     """The sum or maximum of `values` [rows] from each step to its episode's end. Each pass doubles the reach."""
-    values, reach = values.clone(), 1
+    values, reach, remaining = values.clone(), 1, replay.remaining if remaining is None else remaining
     while reach < replay.sizes.horizon:
         near, far = values[:-reach], discount**reach * values[reach:]
-        near.copy_(torch.where(replay.remaining[:-reach] > reach, combine(near, far), near))
+        near.copy_(torch.where(remaining[:-reach] > reach, combine(near, far), near))
         reach *= 2
     return values

@@ -41,6 +41,8 @@ def read_run(folder: Path) -> dict[str, Any] | None:
         record["settings"]["steps"], record["identity"].keys()
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         raise StitchError(f"{path} is not a stitchrl run's record. Choose another --out.") from None
+    if record["format_version"] == 1 and "target_period" in record["settings"]:
+        record["settings"] = {"penalty": "huber", "alpha": 0.0} | record["settings"]  # not yet settings then
     return record if checkpoints(folder) else None
 
 

@@ -1,40 +1,52 @@
 """From a log to a policy."""
 
 import os
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, overload
 
 from stitchrl.data.audit import check
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.device import choose_device, memory_errors, seeded
+from stitchrl.envs.catalog import traits
+from stitchrl.envs.simulators import configure
 from stitchrl.errors import StitchError, require
-from stitchrl.policy.policy import Origin, Policy
-from stitchrl.policy.scaling import Scaling
-from stitchrl.spaces import Task
+from stitchrl.policy.multitask import MultiTaskPolicy
+from stitchrl.policy.policy import Policy
+from stitchrl.training.course import Course
 from stitchrl.training.logs import LogRecord, LogSource, hold_out
 from stitchrl.training.loop import MAIN_STAGE, Loop, milestones
-from stitchrl.training.method import Method, Settings
+from stitchrl.training.method import Settings
 from stitchrl.training.metrics import MetricsLog
 from stitchrl.training.registry import Algorithm, find
-from stitchrl.training.replay import Replay
 from stitchrl.training.run import open_run, read_run, snapshot
+from stitchrl.training.tasks import load_tasks
 
 RECORDED_PACKAGES = ("stitchrl", "torch", "numpy")
 
 
+Log = Dataset | str | os.PathLike[str]
+
+
+@overload
+def train(data: Log, algo: str | None = None, **options: Any) -> Policy: ...
+@overload
 def train(
-    data: Dataset | str | os.PathLike[str],
+    data: Sequence[Log] | Mapping[str, Log], algo: str | None = None, **options: Any
+) -> Policy | MultiTaskPolicy: ...
+def train(
+    data: Log | Sequence[Log] | Mapping[str, Log],
     algo: str | None = None,
     *,
     steps: int | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
-    env: str | None = None,
+    env: str | Sequence[str] | None = None,
+    env_settings: Mapping[str, Any] | None = None,
     preset: str | None = None,
     device: str = "auto",
     tensorboard: bool = False,
@@ -42,16 +54,18 @@ def train(
     source: LogSource | None = None,
     quiet: bool = False,
     **settings: Any,
-) -> Policy:
+) -> Policy | MultiTaskPolicy:
     """Learn a policy from a log.
 
     Args:
-        data: A dataset, or anything that `load` opens.
+        data: A dataset, or anything that `load` opens. A list of different tasks' logs, or a dict of logs by
+            their tasks' names, gives a `MultiTaskPolicy`.
         algo: The method's name. By default, one that suits the log's kind of action.
         steps: The number of updates. By default the method's, or that of the run in `out`.
         seed: Equal seeds give equal policies.
         out: A folder for the policy, checkpoints and metrics. The same call again resumes there.
-        env: The Gymnasium id that the log came from. The policy remembers it.
+        env: The Gymnasium id that the log came from, or one for each log. The policy remembers it.
+        env_settings: The simulator's settings, over those that the log recorded. It remembers them too.
         preset: "paper" starts from the method's published settings.
         device: "auto", "cpu" or a CUDA device. The returned policy acts on the CPU.
         tensorboard: Also write the metrics for TensorBoard, under `out`.
@@ -60,49 +74,64 @@ def train(
         quiet: Show no progress.
         settings: The method's settings, such as `batch_size` or `width`.
     """
-    whole, folder = load(data, env=env), None if out is None else Path(out).expanduser()
-    source = source or LogSource.guess(data, whole, env)
-    data, _ = hold_out(whole, holdout)
+    wholes = load_tasks(data, env, lambda log, own: load(log, env=own))
+    wholes = {name: _with_settings(whole, env_settings) for name, whole in wholes.items()}
+    logs = {name: hold_out(whole, holdout)[0] for name, whole in wholes.items()}
+    folder = None if out is None else Path(out).expanduser()
+    earlier = read_run(folder) if folder else None
     request = {"algo": algo, "preset": preset, "settings": {key: str(settings[key]) for key in settings}}
-    algorithm, resolved = _resolve(data, read_run(folder) if folder else None, request, settings, steps)
+    algorithm, resolved = _resolve(list(logs.values()), earlier, request, settings, steps)
     if tensorboard:
         require("tensorboard", "tensorboard")
         if not folder:
             raise StitchError("tensorboard=True needs a folder to write in. Give `out`.")
-    check(whole)
+    for whole in wholes.values():
+        check(whole)
 
     target = choose_device(device)
     with seeded(seed, target), memory_errors(), ExitStack() as stack:
-        method, loop = build(algorithm, resolved, data, target), Loop(folder, quiet=quiet)
+        course, loop = Course(algorithm, resolved, logs, target), Loop(folder, quiet=quiet)
+        if not earlier:
+            course.load_pretrained()
         if folder:
-            env_id = data.task.environment.id if data.task.environment else None
-            identity = {"algo": algorithm.name, "seed": int(seed), "holdout": holdout}
-            identity |= {"data": data.fingerprint, "env": env_id}
+            identity = {"algo": algorithm.name, "seed": int(seed), "holdout": holdout, **_identity(logs)}
             notes = {"request": request, "versions": {name: version(name) for name in RECORDED_PACKAGES}}
             stack.enter_context(open_run(folder, identity, resolved.model_dump(mode="json"), notes))
-            LogRecord.of(whole, source, holdout).save(folder)
+            if len(wholes) == 1:
+                source = source or LogSource.guess(data, whole, env if isinstance(env, str) else None)
+                LogRecord.of(whole, source, holdout).save(folder)
             loop.metrics = stack.enter_context(closing(MetricsLog(folder, tensorboard)))
-
-        def policy_at(step: int) -> Policy:
-            logged = float(data.returns.mean())
-            origin = Origin(
-                algo=algorithm.name, steps=step, planned_steps=resolved.steps, logged_return=logged
-            )
-            return Policy(data.task, method.replay.scaling, method.actor, origin)
 
         def publish(step: int) -> None:
             if folder:
-                policy_at(step).save(folder)
+                (policy := course.policy(step)).save(folder)
                 if step in milestones(resolved.steps):
-                    policy_at(step).save(snapshot(folder, step))
+                    policy.save(snapshot(folder, step))
 
-        method.prepare(loop.fit)
-        loop.fit(MAIN_STAGE, method, publish)
-    return policy_at(resolved.steps).to("cpu")
+        for method in course.methods:
+            method.prepare(loop.fit)
+        loop.fit(MAIN_STAGE, course.learner, publish)
+        return course.policy(resolved.steps).to("cpu")
+
+
+def _with_settings(data: Dataset, settings: Mapping[str, Any] | None) -> Dataset:
+    if not settings:
+        return data
+    if not data.task.environment:
+        raise StitchError("Simulator settings need a simulator. Name it with --env.")
+    traits(environment := configure(data.task.environment, settings))  # refuses a setting that it has not
+    return replace(data, task=data.task.model_copy(update={"environment": environment}))
+
+
+def _identity(logs: Mapping[str, Dataset]) -> dict[str, Any]:
+    each = [(data.fingerprint, data.task.environment and data.task.environment.id) for data in logs.values()]
+    if len(logs) == 1:
+        return dict(zip(("data", "env"), each[0], strict=True))
+    return {"tasks": list(logs), "data": [data for data, _ in each], "env": [env for _, env in each]}
 
 
 def _resolve(
-    data: Dataset,
+    logs: Sequence[Dataset],
     earlier: dict[str, Any] | None,
     request: dict[str, Any],
     settings: dict[str, Any],
@@ -114,26 +143,12 @@ def _resolve(
         algo, settings = earlier["identity"]["algo"], earlier["settings"]
     elif earlier:
         settings = settings | {"steps": earlier["settings"]["steps"]}
-    algorithm = find(algo or default_algo(data), data.task.actions.kind)
-    return algorithm, algorithm.resolve(
-        request["preset"], settings | ({} if steps is None else {"steps": steps})
-    )
+    algorithm, *_ = [find(algo or default_algo(logs), data.task.actions.kind) for data in logs]
+    overrides = settings | ({} if steps is None else {"steps": steps})
+    return algorithm, algorithm.resolve(request["preset"], overrides, [data.task for data in logs])
 
 
-def default_algo(data: Dataset) -> str:
-    if data.task.actions.kind == "discrete":
+def default_algo(logs: Sequence[Dataset]) -> str:
+    if len(logs) == 1 and logs[0].task.actions.kind == "discrete" and not logs[0].task.has_images:
         return "aem"
-    return "edt" if data.sequential else "iql"
-
-
-def build(algorithm: Algorithm, settings: Settings, data: Dataset, device: torch.device) -> Method:
-    """An untrained method, with its scaling fitted to the log."""
-    return algorithm.method(Replay(data, fit_scaling(data, settings, data.task), device), settings).to(device)
-
-
-def fit_scaling(data: Dataset, settings: Settings, task: Task) -> Scaling:
-    if data.observations.ndim != 2:
-        raise StitchError("No method learns from images yet. Give each observation as a vector of features.")
-    scaling = Scaling(task)
-    scaling.fit(data.observations, settings.reward_size(data))
-    return scaling
+    return "edt" if all(data.sequential for data in logs) else "iql"

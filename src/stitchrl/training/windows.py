@@ -20,10 +20,12 @@ class Window(NamedTuple):
     to_go: Tensor  # [B, T]
     timesteps: Tensor  # [B, T]
     allowed: Tensor | None  # [B, T, A]
+    next_observations: Tensor  # [B, T, D]
+    followed: Tensor  # [B, T]: valid, and the next observation is known
 
 
 class Windows:
-    def __init__(self, replay: Replay, length: int, discount: float = 1.0) -> None:
+    def __init__(self, replay: Replay, length: int, discount: float = 1.0, by_life: bool = False) -> None:
         if not replay.sequential:
             raise StitchError(
                 "This log's rows are shuffled transitions, and a transformer learns from steps in order. "
@@ -32,7 +34,7 @@ class Windows:
         self.replay = replay
         self.steps = replay.steps()
         self.offsets = torch.arange(length, device=replay.device)
-        self.to_go = returns_to_go(replay, discount)
+        self.to_go = returns_to_go(replay, discount, by_life=by_life)
 
     def sample(self, size: int) -> Window:
         """Windows that start at any step, so that short histories near an episode's end are learnt too."""
@@ -48,12 +50,15 @@ class Windows:
     def gather(self, starts: Tensor, most_steps: Tensor) -> Window:
         replay = self.replay
         rows = starts[:, None] + torch.minimum(self.offsets, most_steps[:, None] - 1)
+        valid = self.offsets < most_steps[:, None]
         return Window(
             rows=rows,
-            valid=self.offsets < most_steps[:, None],
+            valid=valid,
             observations=replay.observations[rows],
             actions=replay.actions[rows],
             to_go=self.to_go[rows],
             timesteps=replay.timesteps[rows],
             allowed=None if replay.allowed is None else replay.allowed[rows],
+            next_observations=replay.observations[rows + 1],
+            followed=valid & replay.has_next[rows],
         )

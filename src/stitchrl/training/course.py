@@ -1,0 +1,82 @@
+"""What one run trains: a method for each task, and the one learner that holds them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from stitchrl.data.dataset import Dataset
+from stitchrl.nets.gpt2 import load_gpt2
+from stitchrl.nets.transformer import Transformer
+from stitchrl.policy.multitask import MultiTaskPolicy
+from stitchrl.policy.policy import Origin, Policy
+from stitchrl.policy.scaling import Scaling
+from stitchrl.policy.vision import VisionConfig
+from stitchrl.spaces import Task
+from stitchrl.training.method import Learner, Method, Settings
+from stitchrl.training.multitask import MultiTask, share
+from stitchrl.training.pixels import FromPixels
+from stitchrl.training.registry import Algorithm
+from stitchrl.training.replay import Replay
+
+
+class Course:
+    def __init__(
+        self, algorithm: Algorithm, settings: Settings, logs: Mapping[str, Dataset], device: torch.device
+    ) -> None:
+        self.algo, self.settings, self.logs = algorithm.name, settings, logs
+        each = settings.model_copy(update={"batch_size": math.ceil(settings.batch_size / len(logs))})
+        self.methods = [build(algorithm, each, data, device) for data in logs.values()]
+        self.learners: list[Learner] = [
+            FromPixels(method, data).to(device) if data.task.has_images else method
+            for method, data in zip(self.methods, logs.values(), strict=True)
+        ]
+        self.learner = MultiTask(self.learners, settings) if len(logs) > 1 else self.learners[0]
+        if len(logs) > 1:
+            self._share_weights()
+
+    def load_pretrained(self) -> None:
+        for net in self.methods[0].modules():
+            if isinstance(net, Transformer) and (source := getattr(self.settings, "pretrained", None)):
+                load_gpt2(net, source)
+
+    def policy(self, step: int) -> Policy | MultiTaskPolicy:
+        """The weights as they stand after `step` updates."""
+        policies = {}
+        for (name, data), method, learner in zip(self.logs.items(), self.methods, self.learners, strict=True):
+            method.calibrate(learner.observe)
+            logged = float(data.returns.mean())
+            origin = Origin(
+                algo=self.algo, steps=step, planned_steps=self.settings.steps, logged_return=logged
+            )
+            policies[name] = Policy(data.task, method.replay.scaling, method.actor, origin)
+        return MultiTaskPolicy(policies) if len(policies) > 1 else policies[name]
+
+    def _share_weights(self) -> None:
+        tasks = [data.task for data in self.logs.values()]
+        seen_alike = tasks[0].has_images and len({task.observations for task in tasks}) == 1
+
+        def shared(method: Method, learner: Learner) -> nn.Module:
+            if seen_alike and len({task.actions for task in tasks}) == 1:  # as Atari's games: the heads too
+                return learner
+            return nn.ModuleList([*method.body(), *[method.replay.scaling] * seen_alike])
+
+        owner, *borrowers = map(shared, self.methods, self.learners)
+        for borrower in borrowers:
+            share(owner, borrower)
+
+
+def build(algorithm: Algorithm, settings: Settings, data: Dataset, device: torch.device) -> Method:
+    """An untrained method, with its scaling fitted to the log."""
+    return algorithm.method(Replay(data, fit_scaling(data, settings, data.task), device), settings).to(device)
+
+
+def fit_scaling(data: Dataset, settings: Any, task: Task) -> Scaling:
+    scaling = Scaling(task, settings if isinstance(settings, VisionConfig) else None)
+    if clip := scaling.reward_clip:
+        data = replace(data, rewards=data.rewards.clip(-clip, clip))
+    scaling.fit(data.observations, settings.reward_size(data))
+    return scaling
