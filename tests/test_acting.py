@@ -227,7 +227,7 @@ ONE_VALVE = Valve("continuous")
     ("env", "message"),
     [
         (None, "named no environment"),
-        ("Nowhere-v0", "cannot make 'Nowhere-v0'"),
+        ("Nowhere-v0", "cannot make the environment 'Nowhere-v0'"),
         (valve_id("discrete"), "the environment's actions are Discrete"),
         ("Pendulum-v1", "Observations must have shape"),
         (ONE_VALVE, "a function that makes one"),

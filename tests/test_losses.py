@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 import stitchrl
 from stitchrl.algos import aem, cql, iql, losses, qdt, qrdqn, rem, tsbc
+from stitchrl.policy.actor import Sizes
+from stitchrl.policy.ensemble import EnsembleConfig, QHeads
 from stitchrl.training.course import build
 from stitchrl.training.registry import find
 from stitchrl.training.replay import Batch
@@ -104,24 +106,41 @@ def test_aems_two_phases(backup, expected):
     batch = transition(0, reward=0.0)
     check(learner.loss(batch), bellman=expected)
     divergence = math.log(19 / 16) / 4 + math.log(19 / 12) / 4 + math.log(19 / 24) / 2
-    check(learner.attention_loss(batch), attention=expected, kl=2 * divergence)
+    check(learner.attention_loss(batch), attention=expected / ((81 + 144 + 9) / 3), kl=2 * divergence)
 
 
 def test_each_ensemble_head_has_its_own_target():
     learner = method("ensemble", True, members=2, discount=0.5)
     learner.actor.q, learner.target = gives([[0, 3, 0], [0, 1, 0]]), gives([[5, 0, 0], [0, 0, 6]])
-    check(learner.loss(transition(1)), bellman=(0.125 + 2.5) / 2)  # targets 3.5 and 4
-    check(learner.loss(transition(1, continues=0.0)), bellman=1.5 / 2)
-    check(
-        learner.loss(transition(1)._replace(next_allowed=tensor([[True, True, False]]))), value=(3.5 + 1) / 2
+    check(learner.loss(transition(1)), bellman=(0.25 + 9) / 2, value=2)  # targets 3.5 and 4
+    check(learner.loss(transition(1, continues=0.0)), bellman=4 / 2)
+    masked = transition(1)._replace(next_allowed=tensor([[True, True, False]]))
+    check(learner.loss(masked), bellman=0.25 / 2)  # targets 3.5 and 1
+
+
+def test_each_head_is_conservative_by_itself():
+    learner = method("ensemble", True, members=2, alpha=3)
+    learner.actor.q = gives([[0, LOG2, 0], [0, 0, 0]])  # the logged action's chances are 1/2 and 1/3
+    check(learner.loss(transition(1)), conservative=3 * (LOG2 + LOG3) / 2)
+
+
+@pytest.mark.parametrize("independent", [False, True])
+def test_sparsity_drops_weak_inputs(independent):
+    heads = QHeads(
+        Sizes(observations=2, actions=2, discrete=True, horizon=1),
+        EnsembleConfig(hidden=2, members=1, independent=independent),
     )
+    by_input = heads.net[0].weight.data[0] if independent else heads.net[0].weight.data.T
+    by_input.copy_(tensor([[1.0, 7], [0.5, -0.5]]))  # root mean squares of 5 and 0.5
+    heads.shrink_inputs(1)
+    assert_close(by_input, tensor([[0.8, 5.6], [0, 0]]))
 
 
 def test_rem_mixes_before_the_maximum(monkeypatch):
     learner = method("rem", True, members=2, discount=0.5)
     learner.actor.q, learner.target = gives([[0, 4, 0], [0, 0, 0]]), gives([[8, 0, 0], [0, 0, 4]])
     monkeypatch.setattr(torch, "rand", lambda *_, **__: tensor([[0.8, 0.4]]))  # α = (1, 3)/4
-    check(learner.loss(transition(1)), bellman=1.0, value=2.5)  # Q = 1; max(2, 0, 3) = 3
+    check(learner.loss(transition(1)), bellman=1.5**2)  # Q = 1; max(2, 0, 3) = 3
 
 
 def test_quantile_regression():
@@ -137,14 +156,14 @@ def test_quantile_regression():
 def test_discrete_cql_is_double_dqn_with_a_gap():
     learner = method("cql", True, discount=0.5, alpha=2)
     learner.actor.q, learner.target = gives([[0, 0, LOG2]]), gives([[9, 9, 4]])
-    check(learner.loss(transition(0)), bellman=2.5, conservative=2 * math.log(4))
+    check(learner.loss(transition(0)), bellman=9, conservative=2 * math.log(4))
 
 
 def test_bcq_backs_up_the_best_likely_action():
     learner = method("bcq", True, discount=0.5)
     learner.actor.imitation = gives([2 * LOG2, LOG2, 0])  # relative chances 1, 0.5 and 0.25
     learner.actor.q, learner.target = gives([[0, 1, 9]]), gives([[8, 4, 8]])
-    check(learner.loss(transition(0)), bellman=2.5, imitation=math.log(7 / 4), logits=0.01 * 5 * LOG2**2 / 3)
+    check(learner.loss(transition(0)), bellman=9, imitation=math.log(7 / 4), logits=0.01 * 5 * LOG2**2 / 3)
 
 
 @pytest.mark.parametrize("discrete", [False, True])

@@ -9,7 +9,10 @@ import torch
 from tasks import METHODS, play_along, same_weights, small, valve_log
 
 import stitchrl
+from stitchrl.algos.dqn import DQNSettings
 from stitchrl.training import loop
+from stitchrl.training.course import build
+from stitchrl.training.registry import find
 from stitchrl.training.update import Update
 
 every_method = pytest.mark.parametrize(("algo", "kind"), METHODS)
@@ -184,3 +187,26 @@ def test_percent_bc_copies_only_the_best_episodes():
     ]
     assert scores[0].mean_return > -150
     assert scores[1].mean_return < -800
+
+
+@pytest.mark.parametrize("algo", ["aem", "dqn", "rem"])
+def test_a_rare_disaster_counts_in_full(algo):
+    """Action 1 usually pays 1, but costs 100 one time in 20. Huber's penalty would all but ignore that."""
+    actions, disaster = np.arange(2000) % 2, np.arange(2000) % 40 == 1
+    data = stitchrl.Dataset.from_arrays(
+        observations=np.zeros((2000, 1)),
+        actions=actions,
+        rewards=np.where(disaster, -100.0, actions),
+        terminals=np.ones(2000, bool),
+    )
+    policy = stitchrl.train(data, algo, steps=300, reward_scaling="none", **small(algo, "discrete"))
+    assert policy.start().act([[0.0]]).tolist() == [0]
+
+
+def test_values_beyond_the_possible_are_reported(capsys):
+    method = build(find("dqn", "discrete"), DQNSettings(), valve_log("discrete"), torch.device("cpu"))
+    method.calibrate(method.observe)
+    assert capsys.readouterr().err == ""
+    method.actor.q.net[-1].bias.data += 200
+    method.calibrate(method.observe)
+    assert "not to be trusted" in " ".join(capsys.readouterr().err.split())

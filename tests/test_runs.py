@@ -176,7 +176,7 @@ def test_the_learning_rate_warms_up_then_decays():
         ({"lr": float("nan")}, "lr=nan"),
         ({"steps": 0}, "steps=0"),
         ({"seed": -1}, "seed"),
-        ({"preset": "best"}, "only 'paper'"),
+        ({"preset": "best"}, "it has 'paper' and 'driving'"),
         ({"device": "tpu"}, "no device 'tpu'"),
     ],
 )

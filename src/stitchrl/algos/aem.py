@@ -20,7 +20,7 @@ from stitchrl.training.replay import Batch
 
 
 class AEMSettings(QSettings, AttentionConfig):
-    backup: Literal["awbb", "wqf", "pooled", "shared"] = "awbb"
+    backup: Literal["awbb", "wqf"] = "awbb"
     kl_weight: NonNegativeFloat = 1.0
     delay: PositiveInt = 2  # Q updates for each attention update
     attention_lr: PositiveFloat = 3e-3
@@ -62,7 +62,7 @@ class AEM(QLearning):
     def phases(self) -> list[Phase]:
         settings = self.settings
         return [
-            Phase(self.loss, [self.actor.q]),
+            self.q_phase(self.actor.q),
             Phase(
                 self.attention_loss, [self.actor.attention], lr=settings.attention_lr, period=settings.delay
             ),
@@ -73,25 +73,23 @@ class AEM(QLearning):
             batch.observations, batch.actions, batch.next_observations, next_values
         )
         self.seen = log_weights, values.detach(), next_values  # for this update's attention phase
-        return self.weighted(batch, log_weights.detach().exp(), values, next_values)
+        return self.weighted(batch, log_weights.detach().exp(), values, next_values).mean()
 
     def attention_loss(self, batch: Batch) -> Terms:
         """Alone, the weighted error would put all attention on one head. The KL term spreads it."""
         log_weights, values, next_values = self.seen
-        if self.settings.backup == "pooled":
-            values = (log_weights.detach().exp() * values).sum(1, keepdim=True).expand_as(values)
         errors = values - backup(batch, next_values.amax(-1), self.settings.discount)
         with torch.no_grad():
+            # Relative to the heads' mean, or large errors would outweigh the KL term and attention would collapse.
+            typical = self.penalty(errors, torch.zeros_like(errors)).mean(1).clamp(min=1e-12)
             entropy = -(log_weights.exp() * log_weights).sum(1).mean()
         return {
-            "attention": self.weighted(batch, log_weights.exp(), values, next_values),
+            "attention": (self.weighted(batch, log_weights.exp(), values, next_values) / typical).mean(),
             "kl": self.settings.kl_weight * kl_divergence(log_weights, log_ideal_attention(errors)).mean(),
             "attention_entropy": entropy,
         }
 
     def weighted(self, batch: Batch, weights: Tensor, values: Tensor, next_values: Tensor) -> Tensor:
+        """Each transition's Bellman error under the attention `weights`, [B]."""
         terms = awbb if self.settings.backup == "awbb" else wqf
-        if self.settings.backup == "pooled":
-            values = (weights.detach() * values).sum(1, keepdim=True).expand_as(values)
-            terms = awbb
-        return terms(batch, weights, values, next_values, self.settings.discount, self.penalty).sum(1).mean()
+        return terms(batch, weights, values, next_values, self.settings.discount, self.penalty).sum(1)

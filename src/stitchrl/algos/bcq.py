@@ -4,7 +4,7 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from stitchrl.algos.dqn import DQNSettings, QLearning
+from stitchrl.algos.dqn import ONE_HEAD_DRIVING, DQNSettings, QLearning
 from stitchrl.algos.losses import backup, imitation, taken
 from stitchrl.policy.ensemble import ConstrainedActor, ConstrainedConfig
 from stitchrl.training.method import Phase, Terms
@@ -27,12 +27,13 @@ class BCQ(QLearning):
         target_period=1,
         target_rate=0.005,
     )
+    driving = dict(ONE_HEAD_DRIVING, alpha=0.0)
     Actor = ConstrainedActor
     settings: BCQSettings
     actor: ConstrainedActor
 
     def phases(self) -> list[Phase]:
-        return [Phase(self.loss, [self.actor])]
+        return [self.q_phase(self.actor)]
 
     def loss(self, batch: Batch) -> Terms:
         logits = self.actor.imitation(batch.observations)

@@ -6,7 +6,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from stitchrl.algos.dqn import DQNSettings, QLearning
+from stitchrl.algos.dqn import ONE_HEAD_DRIVING, DQNSettings, QLearning
 from stitchrl.algos.losses import backup, conservative_gap, taken
 from stitchrl.algos.sac import SAC, SACSettings
 from stitchrl.training.method import Terms
@@ -69,6 +69,7 @@ class DiscreteCQL(QLearning):
         target_period=8000,
         alpha=1.0,
     )
+    driving = ONE_HEAD_DRIVING
     settings: DiscreteCQLSettings
 
     def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from stitchrl.algos.losses import backup, conservative_gap, huber, squared, taken
+from stitchrl.console import stderr
 from stitchrl.policy.actor import forbid
 from stitchrl.policy.ensemble import AttentionActor, ConstrainedActor, EnsembleConfig, MeanActor, disagreement
 from stitchrl.settings import Fraction
@@ -20,6 +21,7 @@ CALIBRATION_STATES = 10_000
 
 
 class QSettings(ValueSettings, EnsembleConfig):
+    steps: PositiveInt = 20_000
     batch_size: PositiveInt = 200
     lr: PositiveFloat = 3e-3
     target_period: PositiveInt = 100  # updates between copies to the target network
@@ -27,6 +29,9 @@ class QSettings(ValueSettings, EnsembleConfig):
     # Huber's penalty takes rare large errors for outliers, and so can ignore every goal or crash in a log.
     penalty: Literal["squared", "huber"] = "squared"
     alpha: NonNegativeFloat = 0.0  # the weight of CQL's term
+    sparsity: NonNegativeFloat = (
+        0.0  # draws each observation's weights to 0, so that only useful ones keep any
+    )
     familiar_share: Fraction = 0.99  # of the log's states, whose disagreement lies within the limit
 
 
@@ -44,10 +49,22 @@ class QLearning(Method):
         penalty="huber",
         alpha=0.0,
     )
+    # Many sensors, many actions, and little of the log's ground covered: see docs/driving.md.
+    driving = dict(
+        steps=12_000,
+        hidden=(128, 128),
+        members=10,
+        lr=1e-3,
+        layer_norm=True,
+        discount=0.95,
+        alpha=1.0,
+        sparsity=0.03,
+    )
     pixels = dict(steps=20_000, batch_size=64, lr=3e-4, hidden=(256,))
     Actor: type[QActor] = MeanActor
     settings: QSettings
     actor: QActor
+    warned = False
 
     def __init__(self, replay: Replay, settings: QSettings) -> None:
         super().__init__(replay, settings)
@@ -56,20 +73,40 @@ class QLearning(Method):
         self.penalty = huber if settings.penalty == "huber" else squared
 
     def phases(self) -> list[Phase]:
-        return [Phase(self.loss, [self.actor.q])]
+        return [self.q_phase(self.actor.q)]
+
+    def q_phase(self, trains: nn.Module) -> Phase:
+        def shrink(lr: float) -> None:
+            self.actor.q.shrink_inputs(lr * self.settings.sparsity)
+
+        return Phase(self.loss, [trains], after_step=shrink if self.settings.sparsity else None)
 
     def syncs(self) -> list[Sync]:
         return [Sync(self.actor.q, self.target, self.settings.target_rate, self.settings.target_period)]
 
     def calibrate(self, observe: Callable[[Tensor], Tensor]) -> None:
-        if self.settings.members > 1 and self.settings.disagreement_limit is None:
-            steps = self.replay.steps()
-            rows = steps[
-                torch.linspace(0, len(steps) - 1, CALIBRATION_STATES, dtype=torch.float64).long().unique()
-            ]
-            spread = in_chunks(lambda chunk: disagreement(self.actor.q(observe(chunk))), rows)
-            limit = spread.quantile(self.settings.familiar_share).item()
+        steps, settings = self.replay.steps(), self.settings
+        rows = steps[
+            torch.linspace(0, len(steps) - 1, CALIBRATION_STATES, dtype=torch.float64).long().unique()
+        ]
+
+        def summary(chunk: Tensor) -> Tensor:
+            values = self.actor.q(observe(chunk))
+            return torch.stack([disagreement(values), taken(values, self.replay.actions[chunk]).mean(1)], 1)
+
+        spread, values = in_chunks(summary, rows).T
+        if settings.members > 1 and settings.disagreement_limit is None:
+            limit = spread.quantile(settings.familiar_share).item()
             self.actor.config = self.actor.config.model_copy(update={"disagreement_limit": limit})
+        # No policy can earn more than the largest reward at every step. The slack is for untrained networks.
+        possible = 2 * self.replay.rewards.max().clamp(min=0) + 1
+        if not self.warned and values.mean() * (1 - settings.discount) > possible:
+            self.warned = True
+            stderr.print(
+                "Warning: The values have grown beyond anything that the log's rewards allow, so this policy is "
+                "not to be trusted. Try --preset driving, or alpha=1 and layer_norm=true.",
+                style="yellow",
+            )
 
     @torch.no_grad()
     def next_values(self, batch: Batch) -> Tensor:
@@ -84,8 +121,7 @@ class QLearning(Method):
             "value": values.detach().mean(),
         }
         if self.settings.alpha:
-            means = every.mean(1)
-            gap = conservative_gap(forbid(means, batch.allowed), taken(means, batch.actions))
+            gap = conservative_gap(forbid(every, batch.allowed), values)
             terms["conservative"] = self.settings.alpha * gap.mean()
         return terms
 
@@ -94,12 +130,19 @@ class QLearning(Method):
         raise NotImplementedError
 
 
+ONE_HEAD_DRIVING = dict(QLearning.driving, members=1)
+
+
 class DQNSettings(QSettings):
     members: Annotated[int, Field(ge=1, le=1)] = 1
 
 
-@register("dqn", DQNSettings, "discrete")
 @register("ensemble", QSettings, "discrete")
 class Ensemble(QLearning):
     def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:
         return self.penalty(values, backup(batch, next_values.amax(-1), self.settings.discount)).mean()
+
+
+@register("dqn", DQNSettings, "discrete")
+class DQN(Ensemble):
+    driving = dict(ONE_HEAD_DRIVING, alpha=0.0)  # with that term it would be CQL

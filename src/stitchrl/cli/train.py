@@ -38,7 +38,7 @@ def train(
         env_settings: A setting of the simulator as KEY=VALUE, for the run to remember. May be repeated.
         steps: The number of updates. A larger number extends a finished run.
         seed: Equal seeds give equal policies.
-        preset: "paper" starts from the method's published settings.
+        preset: "paper" starts from the method's published settings, and "driving" from ours for driving logs.
         settings: KEY=VALUE, such as lr=0.001 or hidden=256,256. May be repeated.
         device: auto, cpu or cuda.
         tensorboard: Also write the metrics for TensorBoard.

@@ -36,7 +36,7 @@ def register(env_id: str) -> EnvSpec | None:
 
 
 def is_highway(env_id: str) -> bool:
-    spec = register(env_id)
+    spec = gymnasium.registry.get(env_id)
     return str(spec.entry_point).startswith("highway_env.") if spec else bool(_HIGHWAY_IDS.match(env_id))
 
 

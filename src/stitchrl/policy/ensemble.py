@@ -38,6 +38,13 @@ class QHeads(nn.Module):
         values = self.net(observations)
         return values.transpose(0, 1) if self.independent else values.unflatten(1, (self.members, -1))
 
+    @torch.no_grad()
+    def shrink_inputs(self, amount: float) -> None:
+        """The group lasso's step: the root mean square of each input's weights falls by `amount`, to 0 at least."""
+        weight = self.net.get_parameter("0.weight")  # [hidden, D], or [K, D, hidden]
+        sizes = weight.square().mean(-1 if self.independent else 0, keepdim=True).sqrt()
+        weight *= (1 - amount / sizes.clamp(min=1e-12)).clamp(min=0)
+
 
 def mix(weights: Tensor, values: Tensor) -> Tensor:
     """Weights [B, K] or [1, K] and values [B, K, A] -> [B, A]."""

@@ -74,6 +74,7 @@ class Phase:
     schedule: Schedule | None = None  # likewise
     period: int = 1  # runs once in this many updates
     betas: tuple[float, float] = (0.9, 0.999)
+    after_step: Callable[[float], None] | None = None  # is given that step's learning rate
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ class Method(Learner):
     # Changes to the defaults for these kinds of log. None where the method cannot learn from them.
     pixels: ClassVar[Mapping[str, Any] | None] = None
     multitask: ClassVar[Mapping[str, Any] | None] = None
+    driving: ClassVar[Mapping[str, Any]] = {}  # changes for a driving log
     paper_pixels: ClassVar[Mapping[str, Any]] = {}  # changes to `paper` for images
     looks_ahead: ClassVar[bool] = True  # reads a transition's next observation
     actor: Actor

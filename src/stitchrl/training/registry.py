@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import create_model
 
+from stitchrl.envs.simulators import is_driving
 from stitchrl.errors import StitchError, choices
 from stitchrl.settings import parse
 from stitchrl.spaces import Task
@@ -29,11 +30,14 @@ class Algorithm:
 
     def resolve(self, preset: str | None, overrides: dict[str, Any], tasks: Sequence[Task] = ()) -> Settings:
         """Our defaults for these tasks, or the preset, and then the overrides."""
-        if preset is not None and (preset != "paper" or not self.method.paper):
-            presets = "only 'paper'" if self.method.paper else "none"
-            raise StitchError(f"{self.name} has no preset {preset!r}; it has {presets}.")
+        presets = [name for name in ("paper", "driving") if getattr(self.method, name)]
+        if preset is not None and preset not in presets:
+            has = " and ".join(map(repr, presets)) if len(presets) != 1 else f"only {presets[0]!r}"
+            raise StitchError(f"{self.name} has no preset {preset!r}; it has {has or 'none'}.")
         method, kind, images = self.method, self.settings, any(task.has_images for task in tasks)
         ours: dict[str, Any] = {}
+        if preset == "driving" or any(task.environment and is_driving(task.environment.id) for task in tasks):
+            ours |= method.driving
         if len(tasks) > 1:
             ours |= self._defaults("multitask", "several tasks at once")
         if images:
@@ -44,7 +48,7 @@ class Algorithm:
         if len(tasks) > 1:
             single = ours.get("batch_size", kind.model_fields["batch_size"].default)
             ours["batch_size"] = single * min(len(tasks), MOST_BATCHES)
-        values = {**method.paper, **(method.paper_pixels if images else {})} if preset else ours
+        values = {**method.paper, **(method.paper_pixels if images else {})} if preset == "paper" else ours
         if images and all(task.is_atari for task in tasks):
             values |= {key: value for key, value in ATARI.items() if key in kind.model_fields}
         return parse(kind, values | overrides, self.name)

@@ -66,7 +66,7 @@ def train(
         out: A folder for the policy, checkpoints and metrics. The same call again resumes there.
         env: The Gymnasium id that the log came from, or one for each log. The policy remembers it.
         env_settings: The simulator's settings, over those that the log recorded. It remembers them too.
-        preset: "paper" starts from the method's published settings.
+        preset: "paper" starts from the method's published settings, and "driving" from ours for driving logs.
         device: "auto", "cpu" or a CUDA device. The returned policy acts on the CPU.
         tensorboard: Also write the metrics for TensorBoard, under `out`.
         holdout: The share of the episodes to keep out of training, for `estimate` to judge the run on.

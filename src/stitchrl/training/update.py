@@ -57,6 +57,8 @@ class Optimiser(nn.Module):
                 eps=1e-8,
                 maximize=False,
             )
+            if self.phase.after_step:
+                self.phase.after_step(self.learning_rate(step))
 
 
 class Update(nn.Module):
