@@ -10,22 +10,30 @@ if TYPE_CHECKING:
     from stitchrl.data.audit import inspect
     from stitchrl.data.dataset import Dataset
     from stitchrl.data.load import load
+    from stitchrl.estimation.estimate import estimate
+    from stitchrl.estimation.results import Estimate
     from stitchrl.evaluation.evaluate import Evaluation, evaluate
+    from stitchrl.exporting.export import export
     from stitchrl.policy.agent import Agent
     from stitchrl.policy.policy import Policy, load_policy
+    from stitchrl.reporting.report import report
     from stitchrl.training.train import train
 
 __all__ = [
     "Agent",
     "Dataset",
+    "Estimate",
     "Evaluation",
     "Policy",
     "StitchError",
     "collect",
+    "estimate",
     "evaluate",
+    "export",
     "inspect",
     "load",
     "load_policy",
+    "report",
     "train",
 ]
 
@@ -33,13 +41,17 @@ __all__ = [
 _HOMES = {
     "Agent": "policy.agent",
     "Dataset": "data.dataset",
+    "Estimate": "estimation.results",
     "Evaluation": "evaluation.evaluate",
     "Policy": "policy.policy",
     "collect": "collection.collect",
+    "estimate": "estimation.estimate",
     "evaluate": "evaluation.evaluate",
+    "export": "exporting.export",
     "inspect": "data.audit",
     "load": "data.load",
     "load_policy": "policy.policy",
+    "report": "reporting.report",
     "train": "training.train",
 }
 

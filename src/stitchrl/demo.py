@@ -2,11 +2,14 @@
 
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from stitchrl.collection.collect import collect
 from stitchrl.console import stderr
 from stitchrl.evaluation.evaluate import Evaluation, evaluate
+from stitchrl.outputs import output_file
+from stitchrl.reporting.report import report
 from stitchrl.training.train import train
 
 ENV = "MountainCar-v0"
@@ -16,6 +19,7 @@ SMALL_AND_SHORT: dict[str, dict[str, Any]] = {
     "aem": {"steps": 15_000},
     "edt": {"steps": 2_000, "layers": 2},
 }
+QUICK_ESTIMATE: dict[str, Any] = {"members": 5, "steps": 1000, "target_rate": 0.2}
 
 
 def rock(observation: Any) -> int:
@@ -24,13 +28,28 @@ def rock(observation: Any) -> int:
     return 2 if velocity > 0 else 0
 
 
-def demo(out: str | os.PathLike[str] | None = None) -> dict[str, Evaluation]:
-    """Log a clumsy driver, train AEM and EDT on that log alone, and evaluate both. `out` keeps the runs."""
+def demo(
+    out: str | os.PathLike[str] | None = None, page: str | os.PathLike[str] | None = None
+) -> dict[str, Evaluation]:
+    """Log a clumsy driver, train AEM and EDT on that log alone, and evaluate both.
+
+    `out` keeps the runs, and `page` is a file for their report.
+    """
+    page = page and output_file(page, ".html")
     stderr.print(f"Logging a driver on {ENV} whose actions are {NOISE:.0%} random.")
     log = collect(ENV, policy=rock, noise=NOISE, steps=LOG_STEPS)
-    results = {}
-    for algo, settings in SMALL_AND_SHORT.items():
-        stderr.print(f"Training {algo.upper()} on the log alone.")
-        policy = train(log, algo, out=out and Path(out, algo), **settings)
-        results[algo] = evaluate(policy, quiet=True)
-    return results
+    with TemporaryDirectory() as scratch:
+        runs = {algo: Path(out or scratch, algo) for algo in SMALL_AND_SHORT}
+        for algo, run in runs.items():
+            stderr.print(f"Training {algo.upper()} on the log alone.")
+            train(log, algo, out=run, **SMALL_AND_SHORT[algo])
+        if page:
+            stderr.print("Judging both from the log alone, and writing the report.")
+            report(
+                {algo.upper(): run for algo, run in runs.items()},
+                page,
+                data=log,
+                quiet=True,
+                **QUICK_ESTIMATE,
+            )
+        return {algo: evaluate(run, quiet=True) for algo, run in runs.items()}

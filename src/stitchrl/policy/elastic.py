@@ -89,7 +89,7 @@ class ElasticActor(Actor, kind="elastic"):
         winner = self._search(estimates, slots, memory["length"] * (step.time > 0))
 
         # The winner's return decides the action. The newborn's is its window's first, and is kept.
-        episodes = torch.arange(len(winner), device=winner.device)
+        episodes = torch.arange(winner.shape[0], device=winner.device)
         pair = (episodes[:, None], torch.stack([winner, slots.newborn], 1))
         to_go = self._expert_returns(outputs[pair], estimates[pair], step.noise)
         logits = self.action_head(self._run_returns(to_go, step.time, pair, slots, caches))

@@ -54,7 +54,7 @@ class WindowedActor(Actor, kind="windowed"):
 
     def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
         length, time = self.transformer.context, step.time
-        episodes = torch.arange(len(time), device=time.device)
+        episodes = torch.arange(time.shape[0], device=time.device)
         now, before = (episodes, time % length), (episodes, (time - 1) % length)
         target = self.best_return if self.config.target_return is None else self.config.target_return
         memory["to_go"][now] = torch.where(time > 0, memory["to_go"][before] - step.last_rewards, target)

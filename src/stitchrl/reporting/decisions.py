@@ -1,0 +1,66 @@
+"""What a policy notes about its own decisions: EDT's history lengths, an ensemble's attention and disagreement."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stitchrl.data.combine import select
+from stitchrl.data.dataset import Dataset
+from stitchrl.envs.make import first_action, open_envs
+from stitchrl.envs.play import play
+from stitchrl.estimation.episodes import in_stretches
+from stitchrl.estimation.shadow import shadow, with_actions_of
+from stitchrl.policy.agent import Agent
+from stitchrl.policy.elastic import ElasticActor
+from stitchrl.policy.policy import Policy
+
+STEPS, EPISODES = 2000, 30  # watching stops at whichever comes first
+NOTED = ("length", "attention", "disagreement")
+Trace = dict[str, NDArray[Any]]  # one episode's notes, [T, ...] each
+
+
+def has_notes(policy: Policy) -> bool:
+    return isinstance(policy.actor, ElasticActor) or getattr(policy.actor.config, "members", 1) > 1
+
+
+class Watcher:
+    """Stands in for an agent of one episode, and keeps its notes."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.agent, self.keep = agent, agent.keep
+        self.notes: dict[str, list[NDArray[Any]]] = defaultdict(list)
+
+    def act(self, *inputs: Any, **named: Any) -> NDArray[Any]:
+        actions = self.agent.act(*inputs, **named)
+        for name in self.agent.memory.keys() & set(NOTED):
+            self.notes[name].append(self.agent.memory[name][0].numpy())
+        return actions
+
+    def trace(self) -> Trace:
+        return {name: np.stack(values) for name, values in self.notes.items()}
+
+
+def in_simulator(policy: Policy, env: str | None) -> list[Trace]:
+    traces, steps = list[Trace](), 0
+    with open_envs(env, 1, task=policy.task, held_out=True) as (_, envs):
+        while steps < STEPS and len(traces) < EPISODES:
+            watcher = Watcher(
+                policy.start(1, len(traces), first_action=first_action(envs.about.action_space))
+            )
+            steps += len(play(envs, watcher, [len(traces)], STEPS)[0].rewards)
+            traces.append(watcher.trace())
+    return traces
+
+
+def along_log(policy: Policy, data: Dataset) -> list[Trace]:
+    data, _ = in_stretches(with_actions_of(data, policy))
+    traces, steps = list[Trace](), 0
+    for episode in np.random.default_rng(0).permutation(data.episodes)[:EPISODES]:
+        watcher = Watcher(policy.start())
+        steps += len(shadow(policy, select(data, np.array([episode])), lambda _, own=watcher: own))  # type: ignore[misc]
+        traces.append({name: values[:-1] for name, values in watcher.trace().items()})  # less the final state
+        if steps >= STEPS:
+            break
+    return traces

@@ -1,0 +1,62 @@
+"""From runs to one page that can be sent to someone."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from stitchrl.errors import check_at_least
+from stitchrl.estimation.candidates import Runs
+from stitchrl.estimation.episodes import open_log
+from stitchrl.estimation.fqe import FQESettings
+from stitchrl.files import atomic
+from stitchrl.outputs import output_file
+from stitchrl.reporting.measure import Comparison, Wishes
+from stitchrl.reporting.page import render
+from stitchrl.reporting.runs import Subject, subjects
+from stitchrl.settings import parse
+
+
+def report(
+    runs: Runs,
+    out: str | os.PathLike[str],
+    *,
+    data: Any = None,
+    env: str | None = None,
+    episodes: int = 100,
+    estimate: bool = True,
+    clip: bool | None = None,
+    task: str | None = None,
+    seed: int = 0,
+    quiet: bool = False,
+    **settings: Any,
+) -> Path:
+    """Write one self-contained HTML page, with the verdict first.
+
+    Args:
+        runs: Runs' folders, folders of runs, or policies: one, a list, or a dict by name.
+        out: The file to write.
+        data: The log to judge every run on. By default, each run's own.
+        env: A Gymnasium id. By default the one that a run remembers, if it is installed.
+        episodes: How many each run plays in the simulator. 0 plays none.
+        estimate: Whether to estimate from the log.
+        clip: Whether to film the best run. By default, in a driving simulator.
+        task: The one task of multi-task runs to cover.
+        seed: Seeds the estimate and the episodes.
+        quiet: Show no progress.
+        settings: The estimator's settings, such as `discount`.
+    """
+    check_at_least(0, episodes=episodes, seed=seed)
+    parse(FQESettings, settings, "estimate")
+    notes: list[str] = []
+    found, path = subjects(runs, task, notes), output_file(out, ".html", ".htm")
+    log = None if data is None else open_log({subject.name: subject.log for subject in found}, data)
+    by_log: dict[str, list[Subject]] = defaultdict(list)
+    for subject in found:
+        by_log["" if log else subject.fingerprint or subject.name].append(subject)
+
+    wishes = Wishes(log, env, episodes, estimate, clip, seed, quiet, settings)
+    page = render([Comparison(group, wishes) for group in by_log.values()], notes)
+    with atomic(path) as partial:
+        partial.write_text(page, encoding="utf-8", errors="replace")
+    return path

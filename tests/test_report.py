@@ -1,0 +1,172 @@
+"""The page, as text and in a browser."""
+
+import html
+import json
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tasks import small, valve_log
+
+import stitchrl
+from stitchrl import StitchError, demo
+from stitchrl.cli import main
+from stitchrl.reporting.page import figure
+
+TOKEN = dict(steps=10, members=3, hidden=(4,), target_rate=1, extra_rounds=0, quiet=True)
+MARKUP = "<img src=x onerror=\"document.title='ran'\">$\\a{{7*7}}"
+BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+# The page itself allows no script, so the probe looks at it from a frame's outside.
+PROBE = """<iframe src="page.html" width=WIDTH height=800 onload="
+    const page = contentDocument, images = [...page.images];
+    document.body.textContent = JSON.stringify({
+        title: page.title, text: page.body.innerText, images: images.length,
+        broken: images.filter(image => !image.naturalWidth).length,
+        overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+        verdict: page.querySelector('h1').getBoundingClientRect().top,
+        fetched: contentWindow.performance.getEntriesByType('resource').length,
+    })"></iframe>"""
+
+
+def sections(page):
+    found = re.findall(r'<section id="(\w+)">(.*?)</section>', Path(page).read_text(), re.S)
+    return {name: " ".join(html.unescape(re.sub(r"<[^>]*>", " ", body)).split()) for name, body in found}
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """A trained AEM and an untrained EDT on one log, and a run that failed."""
+    folder = tmp_path_factory.mktemp("study")
+    (data := valve_log("discrete")).save(folder / "log")
+    for algo, steps in [("aem", 300), ("edt", 1)]:
+        stitchrl.train(folder / "log", algo, steps=steps, out=folder / algo / "0", **small(algo, "discrete"))
+    (folder / "failed").mkdir()
+    shutil.copy(folder / "aem/0/run.json", folder / "failed")
+    return folder, data
+
+
+def test_a_folder_of_runs_gets_every_section_in_order(study, tmp_path):
+    folder, data = study
+    page = sections(stitchrl.report(folder, tmp_path / "page.html", episodes=20, **TOKEN))
+    assert list(page) == ["verdict", "data", "curves", "scores", "decisions", "settings"]
+    assert f"{folder / 'aem/0'} is better than the logged policy" in page["verdict"]
+    assert "failed has no policy yet" in page["verdict"]
+    assert "1,000: 1,000 ended" in page["data"]
+    score = stitchrl.evaluate(folder / "aem/0", episodes=20, quiet=True)
+    for number in (score.mean_return, *score.interval, data.returns.mean()):
+        assert figure(number) in page["scores"]
+    assert all(word in page["decisions"] for word in ("History lengths", "Attention", "Disagreement"))
+    assert all(fact in page["settings"] for fact in (data.fingerprint, "members=4", "torch 2."))
+
+
+def test_without_a_log_or_a_simulator_the_page_says_what_is_missing(study, tmp_path):
+    run = shutil.copytree(study[0] / "aem/0", tmp_path / "run")
+    record = json.loads((run / "log.json").read_text())
+    record["source"]["names"] = [str(tmp_path / "gone.csv")]
+    (run / "log.json").write_text(json.dumps(record))
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"stage": "tra')
+    main(["report", str(run), "--out", str(tmp_path / "page.html"), "--episodes", "0"])
+    page = sections(tmp_path / "page.html")
+    assert list(page) == ["verdict", "data", "curves", "settings"]
+    assert ("No verdict" in page["verdict"], "gone.csv" in page["verdict"]) == (True, True)
+    assert "1,000: 1,000 ended" in page["data"]  # the stored audit
+
+
+def test_runs_of_the_first_release_and_of_several_tasks(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "stored/v1.zip", tmp_path)
+    logs = [valve_log(kind, steps=30) for kind in ("discrete", "continuous")]
+    stitchrl.train(logs, "edt", steps=1, out=tmp_path / "both", **small("edt", "discrete"))
+    runs = [tmp_path / "aem-discrete", tmp_path / "both"]
+    page = sections(stitchrl.report(runs, tmp_path / "page.html", episodes=2, quiet=True))
+    assert "does not remember where its log is" in page["verdict"]
+    assert all(name in page["scores"] for name in ("aem-discrete", "both: ValveContinuous-v0"))
+
+
+def test_a_driver_gets_its_metrics_and_a_clip(tmp_path):
+    pytest.importorskip("highway_env")
+    settings = {"duration": 2, "vehicles_count": 2}
+    log = stitchrl.collect("highway-fast-v0", quality="random", steps=8, env_settings=settings, quiet=True)
+    policy = stitchrl.train(log, "bc", steps=1, quiet=True)
+    file = stitchrl.report(policy, tmp_path / "page.html", data=log, episodes=2, estimate=False, quiet=True)
+    assert all(word in sections(file)["driving"] for word in ("Crash", "Speed, m/s"))
+    assert re.search(r'<video [^>]*src="data:video/mp4;base64,[^"]{1000}', file.read_text())
+
+
+@pytest.fixture(scope="module")
+def marked_up(tmp_path_factory):
+    """A report in which the run, a column and a label are all named with markup."""
+    random, folder = np.random.default_rng(0), tmp_path_factory.mktemp("markup")
+    data = stitchrl.Dataset.from_arrays(
+        observations={MARKUP: random.normal(size=200), "still": np.zeros(200)},
+        actions=random.choice([MARKUP, "plain"], 200),
+        rewards=random.normal(size=200),
+        terminals=np.arange(200) % 10 == 9,
+    )
+    data = replace(data, origin=replace(data.source, columns={MARKUP: "observation"}))
+    stitchrl.train(data, "edt", steps=1, out=folder / "run", **small("edt", "discrete"))
+    return stitchrl.report({MARKUP: folder / "run"}, folder / "page.html", data=data, **TOKEN)
+
+
+def test_users_text_is_escaped_and_nothing_is_linked(marked_up):
+    page, text = sections(marked_up), marked_up.read_text()
+    assert (MARKUP in page["verdict"], page["data"].count(MARKUP) >= 2) == (True, True)
+    assert "along logged episodes" in page["decisions"]
+    assert ("<img src=x" in text, "<script" in text, "href=" in text) == (False, False, False)
+    assert set(re.findall(r'src="(\w+):', text)) == {"data"}
+
+
+@pytest.mark.skipif(BROWSER is None, reason="there is no Chromium")
+@pytest.mark.parametrize("width", [1200, 380])
+def test_in_a_browser(marked_up, width, tmp_path):
+    (probe := marked_up.with_name(f"probe{width}.html")).write_text(PROBE.replace("WIDTH", str(width)))
+    options = ["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files", "--dump-dom"]
+    options += ["--disable-background-networking", "--no-first-run", f"--user-data-dir={tmp_path}"]
+    dom = subprocess.run(
+        [BROWSER, *options, probe.as_uri()], capture_output=True, text=True, timeout=120
+    ).stdout
+    seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
+    assert seen["title"].startswith(MARKUP)
+    assert seen["text"].count(MARKUP) >= 3
+    assert seen["images"] >= 5
+    assert (seen["broken"], seen["overflow"], seen["fetched"]) == (0, 0, 0)
+    assert seen["verdict"] < 200
+
+
+def test_the_demo_ends_with_a_report(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo, "LOG_STEPS", 400)
+    monkeypatch.setattr(demo, "SMALL_AND_SHORT", {"aem": {"steps": 1}})
+    monkeypatch.setattr(demo, "QUICK_ESTIMATE", {"steps": 5, "discount": 0.1, "extra_rounds": 0})
+    main(["demo"])
+    assert "stitchrl-demo.html" in capsys.readouterr().out
+    assert [file.name for file in tmp_path.iterdir()] == ["stitchrl-demo.html"]
+    assert "Played in MountainCar-v0" in sections("stitchrl-demo.html")["scores"]
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(0, "0"), (-1234.56, "−1,235"), (0.012345, "0.01235"), (12.0, "12.00"), (1e-9, "1e−09")],
+)
+def test_figures_keep_four_digits(value, text):
+    assert figure(value) == text
+
+
+@pytest.mark.parametrize(
+    ("run", "out", "options", "message"),
+    [
+        ("log", "page.html", {}, "no trained run"),
+        ("nowhere", "page.html", {}, "no policy at"),
+        ("aem", "log.csv", {}, "ends in .html"),
+        ("aem", "page.html", {"discont": 0.9}, "Did you mean 'discount'"),
+        ("aem", "page.html", {"env": "Nowhere-v0", "estimate": False}, "Nowhere"),
+    ],
+)
+def test_mistakes_are_named_and_nothing_is_written(study, run, out, options, message, tmp_path):
+    with pytest.raises(StitchError, match=message):
+        stitchrl.report(study[0] / run, tmp_path / out, **options)
+    assert not list(tmp_path.iterdir())
