@@ -4,11 +4,13 @@ import gymnasium
 import numpy as np
 import pandas
 import pytest
+import torch
 from tasks import Valve, play_along, small, valve_id, valve_log
 
 import stitchrl
 from stitchrl import StitchError, storage
 from stitchrl.evaluation.statistics import mean_interval
+from stitchrl.policy.actor import sample_top
 
 
 def trained(algo, kind="continuous", **settings):
@@ -244,3 +246,18 @@ def test_a_policy_file_never_chooses_a_module_to_import(tmp_path):
     with pytest.raises(StitchError, match="imports a module"):
         stitchrl.evaluate(tmp_path)
     assert stitchrl.evaluate(tmp_path, "gymnasium:Pendulum-v1", 1).lengths == [200]
+
+
+def test_actions_are_drawn_from_the_likeliest_allowed_ones():
+    logits, noise = (
+        torch.tensor([1.0, 6, 2, 1e-3]).log().expand(800, 4),
+        (torch.arange(800)[:, None] + 0.5) / 800,
+    )
+    assert sample_top(logits, noise, 0.5).bincount(minlength=4).tolist() == [0, 600, 200, 0]
+
+    seen = valve_log("discrete").observations[:200]
+    for algo in "edt", "dt", "iql":
+        policy = trained(algo, "discrete").adjust(top_actions=1)
+        assert set(policy.start(200).act(seen[:1].repeat(200, 0), masks=[[1, 0, 1]] * 200)) == {4, 6}
+    with pytest.raises(StitchError, match="for discrete actions"):
+        trained("dt", "continuous").adjust(top_actions=1).start().act(seen[:1])

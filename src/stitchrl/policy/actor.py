@@ -6,7 +6,8 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from stitchrl.settings import Config
+from stitchrl.errors import StitchError
+from stitchrl.settings import Config, Fraction
 
 
 class Sizes(Config):
@@ -16,6 +17,12 @@ class Sizes(Config):
     actions: PositiveInt  # columns, or labels
     discrete: bool
     horizon: PositiveInt  # the longest episode
+
+
+class SamplingConfig(Config):
+    top_actions: Fraction = (
+        0.0  # draw a discrete action from this share of the likeliest. At 0, take the best
+    )
 
 
 class Step(NamedTuple):
@@ -69,6 +76,23 @@ class Actor(nn.Module):
     def choose(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
         """An action head's outputs [B, A] -> the best allowed indices [B], or actions in [-1, 1]."""
         return forbid(outputs, allowed).argmax(-1) if self.sizes.discrete else outputs.tanh()
+
+    def sample(self, outputs: Tensor, step: Step) -> Tensor:
+        """As `choose`, under a `SamplingConfig`. A draw takes the last column of the noise."""
+        if not self.config.top_actions:
+            return self.choose(outputs, step.allowed)
+        if not self.sizes.discrete:
+            raise StitchError("top_actions is for discrete actions, and this policy's are continuous.")
+        return sample_top(forbid(outputs, step.allowed), step.noise[:, -1:], self.config.top_actions)
+
+
+def sample_top(logits: Tensor, noise: Tensor, share: float) -> Tensor:
+    """Draw from the softmax of the highest `share` of the logits [..., N], with uniform noise [..., 1] -> [...]."""
+    kept, indices = logits.topk(max(1, round(share * logits.shape[-1])))
+    below = kept.softmax(-1).cumsum(-1)
+    # Scaled by the total, so that rounding cannot reach a logit that has no chance.
+    drawn = (below[..., :-1] <= noise * below[..., -1:]).sum(-1, keepdim=True)
+    return indices.gather(-1, drawn)[..., 0]
 
 
 def forbid(scores: Tensor, allowed: Tensor | None) -> Tensor:

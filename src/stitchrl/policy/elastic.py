@@ -15,12 +15,12 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from stitchrl.nets.transformer import Block, Transformer, TransformerConfig, causal_mask
-from stitchrl.policy.actor import Actor, Memory, Sizes, Step
+from stitchrl.policy.actor import Actor, Memory, SamplingConfig, Sizes, Step
 from stitchrl.policy.returns import ReturnRange, from_bins, sample_expert_bins, to_bins
 from stitchrl.settings import Fraction
 
 
-class ElasticConfig(TransformerConfig):
+class ElasticConfig(TransformerConfig, SamplingConfig):
     bins: Annotated[int, Field(ge=2)] = 60
     binned_input: bool = False  # returns go in as their bin, not their exact value
     history: Literal["elastic", "local"] | PositiveInt = "elastic"
@@ -48,8 +48,16 @@ class Slots(NamedTuple):
 
 class ElasticActor(Actor, kind="elastic"):
     Config = ElasticConfig
-    adjustable = ("history", "search_step", "search_radius", "margin", "condition", "kappa", "top_bins")
-    noise_size = 1
+    adjustable = (
+        "history",
+        "search_step",
+        "search_radius",
+        "margin",
+        "condition",
+        "kappa",
+        "top_bins",
+        "top_actions",
+    )
     config: ElasticConfig
 
     def __init__(self, sizes: Sizes, config: ElasticConfig) -> None:
@@ -59,6 +67,10 @@ class ElasticActor(Actor, kind="elastic"):
         self.expectile_head = nn.Linear(config.width, 1)
         self.action_head = nn.Linear(config.width, sizes.actions)
         self.returns = ReturnRange()
+
+    @property
+    def noise_size(self) -> int:  # type: ignore[override]
+        return 1 + bool(self.config.top_actions)
 
     def forward(
         self, observations: Tensor, to_go: Tensor, actions: Tensor, timesteps: Tensor
@@ -91,9 +103,9 @@ class ElasticActor(Actor, kind="elastic"):
         # The winner's return decides the action. The newborn's is its window's first, and is kept.
         episodes = torch.arange(winner.shape[0], device=winner.device)
         pair = (episodes[:, None], torch.stack([winner, slots.newborn], 1))
-        to_go = self._expert_returns(outputs[pair], estimates[pair], step.noise)
+        to_go = self._expert_returns(outputs[pair], estimates[pair], step.noise[:, :1])
         logits = self.action_head(self._run_returns(to_go, step.time, pair, slots, caches))
-        return self.choose(logits, step.allowed), memory | {
+        return self.sample(logits, step), memory | {
             "length": slots.lengths[episodes, winner],
             "return": estimates[episodes, winner] * self.returns.radius + self.returns.middle,
         }

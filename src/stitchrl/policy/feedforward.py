@@ -7,32 +7,41 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stitchrl.nets.mlp import mlp
-from stitchrl.policy.actor import Actor, Memory, Sizes, Step
+from stitchrl.policy.actor import Actor, Memory, SamplingConfig, Sizes, Step
 from stitchrl.settings import Config, Widths
 
 
-class DirectConfig(Config):
+class LayersConfig(Config):
     hidden: Widths = (256, 256)
+
+
+class DirectConfig(LayersConfig, SamplingConfig):
+    pass
 
 
 class DirectActor(Actor, kind="direct"):
     """One network gives the logits of discrete actions, or continuous ones before their tanh."""
 
     Config = DirectConfig
+    adjustable = ("top_actions",)
 
     def __init__(self, sizes: Sizes, config: DirectConfig) -> None:
         super().__init__(sizes, config)
         self.net = mlp(sizes.observations, config.hidden, sizes.actions)
+
+    @property
+    def noise_size(self) -> int:  # type: ignore[override]
+        return int(bool(self.config.top_actions))
 
     def forward(self, observations: Tensor) -> Tensor:
         """[B, D] -> [B, A]."""
         return self.net(observations)
 
     def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
-        return self.choose(self(step.observations), step.allowed), memory
+        return self.sample(self(step.observations), step), memory
 
 
-class GaussianConfig(DirectConfig):
+class GaussianConfig(LayersConfig):
     stochastic: bool = False  # act on a draw, in place of the mean
 
 

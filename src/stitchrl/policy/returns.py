@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from stitchrl.policy.actor import sample_top
+
 
 class ReturnRange(nn.Module):
     """Maps the logged returns-to-go onto [-1, 1]."""
@@ -40,6 +42,4 @@ def sample_expert_bins(logits: Tensor, noise: Tensor, kappa: float, top: float) 
     """
     bins = logits.shape[-1]
     tilted = logits + torch.linspace(0, kappa, bins, device=logits.device)
-    kept, indices = tilted.topk(max(1, round(top * bins)))
-    drawn = (kept.softmax(-1).cumsum(-1)[..., :-1] <= noise).sum(-1, keepdim=True)
-    return indices.gather(-1, drawn)[..., 0]
+    return sample_top(tilted, noise, top)

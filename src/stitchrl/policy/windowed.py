@@ -7,18 +7,18 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from stitchrl.nets.transformer import Transformer, TransformerConfig, causal_mask
-from stitchrl.policy.actor import Actor, Memory, Sizes, Step
+from stitchrl.policy.actor import Actor, Memory, SamplingConfig, Sizes, Step
 from stitchrl.policy.returns import ReturnRange
 
 
-class WindowedConfig(TransformerConfig):
+class WindowedConfig(TransformerConfig, SamplingConfig):
     # In the log's units; the best logged return by default. The bound keeps float32 from overflowing.
     target_return: Annotated[float, Field(ge=-1e15, le=1e15)] | None = None
 
 
 class WindowedActor(Actor, kind="windowed"):
     Config = WindowedConfig
-    adjustable = ("target_return",)
+    adjustable = ("target_return", "top_actions")
     needs_rewards = True
     config: WindowedConfig
     best_return: Tensor
@@ -29,6 +29,10 @@ class WindowedActor(Actor, kind="windowed"):
         self.action_head = nn.Linear(config.width, sizes.actions)
         self.returns = ReturnRange()
         self.register_buffer("best_return", torch.zeros(()))
+
+    @property
+    def noise_size(self) -> int:  # type: ignore[override]
+        return int(bool(self.config.top_actions))
 
     def forward(self, to_go: Tensor, observations: Tensor, actions: Tensor, timesteps: Tensor) -> Tensor:
         """Windows [B, T, ...] in the order return, observation, action -> action outputs [B, T, A].
@@ -65,4 +69,4 @@ class WindowedActor(Actor, kind="windowed"):
         timesteps = first[:, None] + torch.arange(length, device=time.device)
         window = {name: ring[episodes[:, None], timesteps % length] for name, ring in memory.items()}
         outputs = self(**window, timesteps=timesteps)
-        return self.choose(outputs[episodes, time - first], step.allowed), memory
+        return self.sample(outputs[episodes, time - first], step), memory
