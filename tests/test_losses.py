@@ -100,7 +100,9 @@ def test_appendix_b_of_the_aem_paper():
 
 @pytest.mark.parametrize(("backup", "expected"), [("awbb", (81 + 144 + 2 * 9) / 4), ("wqf", (8 - 3) ** 2)])
 def test_aems_two_phases(backup, expected):
-    learner = method("aem", True, members=3, discount=1, penalty="squared", backup=backup, kl_weight=2)
+    learner = method(
+        "aem", True, members=3, discount=1, penalty="squared", backup=backup, kl_weight=2, even_share=0
+    )
     learner.actor.q, learner.target = gives([[3] * 3] * 3), gives([[12, 9, 6], [12, 15, 6], [4, 4, 6]])
     learner.actor.attention = gives([0, 0, LOG2])  # α = (1, 1, 2)/4
     batch = transition(0, reward=0.0)
@@ -118,10 +120,12 @@ def test_each_ensemble_head_has_its_own_target():
     check(learner.loss(masked), bellman=0.25 / 2)  # targets 3.5 and 1
 
 
-def test_each_head_is_conservative_by_itself():
-    learner = method("ensemble", True, members=2, alpha=3)
+@pytest.mark.parametrize(("algo", "share"), [("ensemble", 1 / 2), ("aem", 0.75 / 4 + 0.25 / 2)])
+def test_each_head_is_conservative_by_itself(algo, share):
+    learner = method(algo, True, members=2, alpha=3)
+    learner.actor.attention = gives([0, LOG3])
     learner.actor.q = gives([[0, LOG2, 0], [0, 0, 0]])  # the logged action's chances are 1/2 and 1/3
-    check(learner.loss(transition(1)), conservative=3 * (LOG2 + LOG3) / 2)
+    check(learner.loss(transition(1)), conservative=3 * (share * LOG2 + (1 - share) * LOG3))
 
 
 @pytest.mark.parametrize("independent", [False, True])

@@ -15,8 +15,16 @@ from stitchrl.storage import FORMAT_VERSION
 STORED = Path(__file__).parent / "stored"
 
 
-def actions(run, data):
-    return play_along(stitchrl.load_policy(run), data.observations[:12].reshape(6, 2, 2)).tolist()
+def load(folder, log):
+    """One task's log, or several tasks' by name."""
+    return stitchrl.load(folder / log) if isinstance(log, str) else {name: load(folder, name) for name in log}
+
+
+def actions(run, data, task=None):
+    if isinstance(data, dict):
+        return [np.ravel(actions(run, own, task)).tolist() for task, own in data.items()]
+    seen = data.observations[:12]
+    return play_along(stitchrl.load_policy(run, task), seen.reshape(6, 2, *seen.shape[1:])).tolist()
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -25,9 +33,15 @@ def test_stored_runs_open_act_and_extend(version, tmp_path):
     runs = json.loads((tmp_path / "expected.json").read_text())
     assert len(runs) >= 20
     for name, (log, arguments, expected) in runs.items():
-        data = stitchrl.load(tmp_path / log)
+        data = load(tmp_path, log)
         np.testing.assert_allclose(actions(tmp_path / name, data), expected, atol=1e-3, err_msg=name)
-        assert stitchrl.train(data, out=tmp_path / name, steps=6, **arguments).origin.steps == 6
+        stitchrl.train(data, out=tmp_path / name, steps=6, **arguments)
+        policy = stitchrl.load_policy(tmp_path / name, None if isinstance(log, str) else log[0])
+        assert policy.origin.steps == 6
+        if version == 1:  # it goes on with the loss that it began with
+            assert (
+                json.loads((tmp_path / name / "run.json").read_text())["settings"].get("penalty") != "squared"
+            )
         lines = (tmp_path / name / "metrics.jsonl").read_text().splitlines()
         assert [json.loads(line)["step"] for line in lines[-2:]] == [4, 6], name
 
@@ -44,6 +58,19 @@ def make_archive(folder):
         arguments |= {"algo": algo, **stages.get(algo, {})}
         stitchrl.train(data, out=folder / name, steps=4, **arguments)
         runs[name] = kind, arguments, actions(folder / name, data)
+    frames = np.random.default_rng(0).integers(2, size=(12, 15, 15), dtype=np.uint8) * 255
+    steps = np.arange(12)
+    stitchrl.Dataset.from_arrays(
+        observations=frames, actions=steps % 2, rewards=steps, terminals=steps % 6 == 5
+    ).save(folder / "frames")
+    for name, log, arguments in [
+        ("multitask", ["discrete", "continuous"], dict(algo="edt", width=4, layers=1)),
+        ("pixels", "frames", dict(algo="bc", hidden=4, encoder="drq", features=4, batch_size=2)),
+    ]:
+        stitchrl.train(load(folder, log), out=folder / name, steps=4, **arguments)
+        runs[name] = log, arguments, actions(folder / name, load(folder, log))
+    for snapshot in folder.glob("*/policy-*"):  # they have the last policy's form
+        snapshot.unlink()
     (folder / "expected.json").write_text(json.dumps(runs))
     assert not (STORED / f"v{FORMAT_VERSION}.zip").exists(), "an archive is never remade"
     shutil.make_archive(STORED / f"v{FORMAT_VERSION}", "zip", folder)

@@ -14,6 +14,7 @@ from stitchrl.algos.dqn import QLearning, QSettings
 from stitchrl.algos.losses import Penalty, backup, check_same_shape
 from stitchrl.algos.rem import mixed_backup
 from stitchrl.policy.ensemble import AttentionActor, AttentionConfig
+from stitchrl.settings import Fraction
 from stitchrl.training.method import Phase, Terms
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch
@@ -23,6 +24,7 @@ class AEMSettings(QSettings, AttentionConfig):
     backup: Literal["awbb", "wqf"] = "awbb"
     kl_weight: NonNegativeFloat = 1.0
     delay: PositiveInt = 2  # Q updates for each attention update
+    even_share: Fraction = 0.25  # of the weight in the Q loss. A head without any would never catch up
     attention_lr: PositiveFloat = 3e-3
 
 
@@ -54,7 +56,7 @@ def kl_divergence(log_weights: Tensor, log_ideal: Tensor) -> Tensor:
 
 @register("aem", AEMSettings, "discrete")
 class AEM(QLearning):
-    paper = dict(QLearning.paper, independent=True, attention_hidden=(256, 128))
+    paper = dict(QLearning.paper, independent=True, attention_hidden=(256, 128), even_share=0)
     Actor = AttentionActor
     settings: AEMSettings
     actor: AttentionActor
@@ -73,7 +75,12 @@ class AEM(QLearning):
             batch.observations, batch.actions, batch.next_observations, next_values
         )
         self.seen = log_weights, values.detach(), next_values  # for this update's attention phase
-        return self.weighted(batch, log_weights.detach().exp(), values, next_values).mean()
+        even = self.settings.even_share
+        self.weights = (1 - even) * log_weights.detach().exp() + even / self.settings.members
+        return self.weighted(batch, self.weights, values, next_values).mean()
+
+    def over_heads(self, terms: Tensor) -> Tensor:
+        return (self.weights * terms).sum(1)
 
     def attention_loss(self, batch: Batch) -> Terms:
         """Alone, the weighted error would put all attention on one head. The KL term spreads it."""

@@ -31,7 +31,7 @@ def best_steps(replay: Replay, percent: float) -> Tensor:
 @register("bc", BCSettings)
 class BC(Method):
     paper = dict(steps=1_000_000, lr=3e-4, schedule="constant")
-    pixels: ClassVar[dict[str, Any] | None] = dict(steps=8_000, batch_size=64)
+    pixels: ClassVar[dict[str, Any] | None] = dict(steps=6_000, batch_size=64)
     looks_ahead = False
 
     def __init__(self, replay: Replay, settings: BCSettings) -> None:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from stitchrl.algos.losses import backup, conservative_gap, huber, squared, taken
 from stitchrl.console import stderr
 from stitchrl.policy.actor import forbid
-from stitchrl.policy.ensemble import AttentionActor, ConstrainedActor, EnsembleConfig, MeanActor, disagreement
+from stitchrl.policy.ensemble import ConstrainedActor, EnsembleConfig, MeanActor
 from stitchrl.settings import Fraction
 from stitchrl.training.method import Method, Phase, Sync, Terms, ValueSettings, frozen_copy
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay, in_chunks
 
-QActor = MeanActor | AttentionActor | ConstrainedActor
+QActor = MeanActor | ConstrainedActor
 CALIBRATION_STATES = 10_000
 
 
@@ -85,19 +85,20 @@ class QLearning(Method):
         return [Sync(self.actor.q, self.target, self.settings.target_rate, self.settings.target_period)]
 
     def calibrate(self, observe: Callable[[Tensor], Tensor]) -> None:
-        steps, settings = self.replay.steps(), self.settings
-        rows = steps[
-            torch.linspace(0, len(steps) - 1, CALIBRATION_STATES, dtype=torch.float64).long().unique()
-        ]
+        steps, settings, actor = self.replay.steps(), self.settings, self.actor
+        spaced = torch.linspace(0, len(steps) - 1, CALIBRATION_STATES, dtype=torch.float64)
+        rows = steps[spaced.long().unique()]
 
         def summary(chunk: Tensor) -> Tensor:
-            values = self.actor.q(observe(chunk))
-            return torch.stack([disagreement(values), taken(values, self.replay.actions[chunk]).mean(1)], 1)
+            values, features = actor.q.with_features(observe(chunk))
+            return torch.cat([taken(values, self.replay.actions[chunk]).mean(1, keepdim=True), features], 1)
 
-        spread, values = in_chunks(summary, rows).T
-        if settings.members > 1 and settings.disagreement_limit is None:
-            limit = spread.quantile(settings.familiar_share).item()
-            self.actor.config = self.actor.config.model_copy(update={"disagreement_limit": limit})
+        values, features = in_chunks(summary, rows).tensor_split([1], 1)
+        if isinstance(actor, MeanActor) and actor.disagreement:
+            actor.disagreement.fit(features)
+            if settings.disagreement_limit is None:
+                limit = actor.disagreement(features).quantile(settings.familiar_share).item()
+                actor.config = actor.config.model_copy(update={"disagreement_limit": limit})
         # No policy can earn more than the largest reward at every step. The slack is for untrained networks.
         possible = 2 * self.replay.rewards.max().clamp(min=0) + 1
         if not self.warned and values.mean() * (1 - settings.discount) > possible:
@@ -122,8 +123,12 @@ class QLearning(Method):
         }
         if self.settings.alpha:
             gap = conservative_gap(forbid(every, batch.allowed), values)
-            terms["conservative"] = self.settings.alpha * gap.mean()
+            terms["conservative"] = self.settings.alpha * self.over_heads(gap).mean()
         return terms
+
+    def over_heads(self, terms: Tensor) -> Tensor:
+        """[B, K] -> [B], weighted as this update's Bellman errors were, so that each head has the same balance."""
+        return terms.mean(1)
 
     def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:
         """Q_i(s, a) [B, K] and Q̄_i(s′, ·) [B, K, A] -> a scalar."""

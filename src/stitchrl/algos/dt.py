@@ -23,7 +23,7 @@ class SequenceSettings(Settings):
     clip: PositiveFloat | None = 0.25
 
 
-SEQUENCE_PIXELS = dict(steps=8_000, batch_size=24, context=4, layers=2, width=128, lr=1e-3)
+SEQUENCE_PIXELS = dict(steps=6_000, batch_size=24, context=4, layers=2, width=128, lr=1e-3)
 
 
 class DTSettings(SequenceSettings, WindowedConfig):

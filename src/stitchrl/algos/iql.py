@@ -48,7 +48,7 @@ class IQL(Method):
         schedule="constant",
         reward_scaling="returns",
     )
-    pixels = dict(steps=8_000, batch_size=64)
+    pixels = dict(steps=6_000, batch_size=64)
     multitask = dict(hidden=(128, 128, 128))
     settings: IQLSettings
     actor: DirectActor

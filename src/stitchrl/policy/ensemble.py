@@ -1,6 +1,6 @@
 """Actors that take the best action of a mixture of Q heads."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from stitchrl.nets.mlp import mlp
 from stitchrl.policy.actor import Actor, Memory, Sizes, Step, forbid
+from stitchrl.policy.uncertainty import Disagreement
 from stitchrl.settings import Config, Widths
 
 
@@ -35,15 +36,30 @@ class QHeads(nn.Module):
         )
 
     def forward(self, observations: Tensor) -> Tensor:
-        values = self.net(observations)
-        return values.transpose(0, 1) if self.independent else values.unflatten(1, (self.members, -1))
+        return self._by_head(self.net(observations))
+
+    def with_features(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        """The values, and [B, F] features of the trunk, or of the first network.
+
+        Those are the last hidden layer's, and the first layer's sums, which grow with any distance from the log.
+        """
+        first, *middle, last = self.net
+        sums = first(observations)
+        hidden = sums.clone()  # the activations work in place
+        for layer in middle:
+            hidden = layer(hidden)
+        features = torch.cat([sums[0], hidden[0]] if self.independent else [sums, hidden], 1)
+        return self._by_head(last(hidden)), features
+
+    def _by_head(self, outputs: Tensor) -> Tensor:
+        return outputs.transpose(0, 1) if self.independent else outputs.unflatten(1, (self.members, -1))
 
     @torch.no_grad()
     def shrink_inputs(self, amount: float) -> None:
         """The group lasso's step: the root mean square of each input's weights falls by `amount`, to 0 at least."""
         weight = self.net.get_parameter("0.weight")  # [hidden, D], or [K, D, hidden]
         sizes = weight.square().mean(-1 if self.independent else 0, keepdim=True).sqrt()
-        weight *= (1 - amount / sizes.clamp(min=1e-12)).clamp(min=0)
+        weight.mul_((1 - amount / sizes.clamp(min=1e-12)).clamp(min=0))
 
 
 def mix(weights: Tensor, values: Tensor) -> Tensor:
@@ -51,37 +67,38 @@ def mix(weights: Tensor, values: Tensor) -> Tensor:
     return (weights[:, None] @ values)[:, 0]
 
 
-def disagreement(values: Tensor) -> Tensor:
-    """The heads' standard deviation, as a root mean square over the actions: [B, K, A] -> [B]."""
-    return (values - values.mean(1, keepdim=True)).square().mean((1, 2)).sqrt()
-
-
 class MeanActor(Actor, kind="mean-q"):
-    Config = EnsembleConfig
+    Config: ClassVar[type[Config]] = EnsembleConfig
     adjustable = ("disagreement_limit",)
 
     def __init__(self, sizes: Sizes, config: EnsembleConfig) -> None:
         super().__init__(sizes, config)
         self.q = QHeads(sizes, config)
+        self.disagreement = Disagreement(config.hidden[0] + config.hidden[-1]) if config.members > 1 else None
+
+    def judge(self, observations: Tensor) -> tuple[Tensor, Memory]:
+        """The heads' values [B, K, A], and what the agent may be asked of them."""
+        if self.disagreement is None:
+            return self.q(observations), {}
+        values, features = self.q.with_features(observations)
+        return values, {"disagreement": self.disagreement(features)}
 
     def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
-        values = self.q(step.observations)
-        return self.choose(values.mean(1), step.allowed), {"disagreement": disagreement(values)}
+        values, notes = self.judge(step.observations)
+        return self.choose(values.mean(1), step.allowed), notes
 
 
 class AttentionConfig(EnsembleConfig):
     attention_hidden: Widths = (64,)
 
 
-class AttentionActor(Actor, kind="attention-q"):
+class AttentionActor(MeanActor, kind="attention-q"):
     """AEM: the heads are weighted by the attention that the last transition gave them."""
 
     Config = AttentionConfig
-    adjustable = ("disagreement_limit",)
 
     def __init__(self, sizes: Sizes, config: AttentionConfig) -> None:
         super().__init__(sizes, config)
-        self.q = QHeads(sizes, config)
         inputs = 2 * sizes.observations + sizes.actions + 2 * config.members
         self.attention = mlp(inputs, config.attention_hidden, config.members)
 
@@ -103,18 +120,14 @@ class AttentionActor(Actor, kind="attention-q"):
         return {"observations": torch.zeros(batch, self.sizes.observations)}
 
     def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
-        values = self.q(step.observations)
+        values, notes = self.judge(step.observations)
         legal = forbid(values, step.allowed)
         weights = self.log_attention(
             memory["observations"], step.last_actions, step.observations, legal
         ).exp()
         weights = torch.where(step.time[:, None] > 0, weights, 1 / self.config.members)
         actions = self.choose(mix(weights, values), step.allowed)
-        return actions, {
-            "observations": step.observations,
-            "attention": weights,
-            "disagreement": disagreement(values),
-        }
+        return actions, {"observations": step.observations, "attention": weights, **notes}
 
 
 class ConstrainedConfig(EnsembleConfig):

@@ -15,6 +15,11 @@ from stitchrl.storage import FORMAT_VERSION, check_version
 RUN_FILE = "run.json"
 _LOCK_FILE = ".lock"
 _LEFTOVERS = ".*.partial"
+# What the methods with a `target_period` or a `kl_weight` did, before it became a setting with another default.
+_FIXED_IN_VERSION_1: dict[str, dict[str, Any]] = {
+    "target_period": {"penalty": "huber"},
+    "kl_weight": {"even_share": 0},
+}
 
 
 def checkpoints(folder: Path) -> list[Path]:
@@ -41,8 +46,10 @@ def read_run(folder: Path) -> dict[str, Any] | None:
         record["settings"]["steps"], record["identity"].keys()
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         raise StitchError(f"{path} is not a stitchrl run's record. Choose another --out.") from None
-    if record["format_version"] == 1 and "target_period" in record["settings"]:
-        record["settings"] = {"penalty": "huber", "alpha": 0.0} | record["settings"]  # not yet settings then
+    if record["format_version"] == 1:
+        for sign, fixed in _FIXED_IN_VERSION_1.items():
+            if sign in record["settings"]:
+                record["settings"] = fixed | record["settings"]
     return record if checkpoints(folder) else None
 
 
