@@ -68,6 +68,7 @@ def row(name, tasks):
         *(f"{np.mean([correlation(task, kind) for task in tasks]):.2f}" for kind in ("value", "return")),
         count(better, lambda line: true_gain(line)[0] <= 0),
         count(better, clearly_better),
+        count(lambda line: true_gain(line, "return")[0] <= 0, better),
         count(lambda line: within(line["value_interval"], line["true"]["value"][0])),
         count(lambda line: within(line["gain_interval"], true_gain(line)[0])),
     ]
@@ -79,7 +80,7 @@ def table(path, tuned):
     for line in map(json.loads, path.read_text().splitlines()):
         tasks[line["task"]].append(line)
     heads = ["Task", "Rank correlation", "With the undiscounted return", "Not better, called better"]
-    heads += ["Clearly better, called better", "Value covered", "Gain covered"]
+    heads += ["Clearly better, called better", "Called better, lower total", "Value covered", "Gain covered"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for name, lines in tasks.items():
         print(row(name + " (tuned on)" * (name in tuned), [lines]))

@@ -130,6 +130,7 @@ def test_tabular_values_match_the_exact_ones(ending):
     logged = Table.value(data, 0.8)
     assert result.logged_value == pytest.approx(logged, rel=0.05)
     assert result.self_check.passed
+    assert ("about the first 5 steps" in repr(result)) == bool(ending)
     for policy, verdict in zip(result.policies, choices, strict=True):
         exact = Table.value(data, 0.8, choices[verdict])
         assert policy.value == pytest.approx(exact, rel=0.05, abs=0.05)
@@ -252,6 +253,14 @@ def test_lanes_give_the_actions_of_episodes_played_one_by_one(algo):
         for step, observation in enumerate([*seen, data.final_observations[index]]):
             expected += [*agent.act(observation[None], rewards[step - 1], executed=actions[[step - 1]])]
     assert shadow(policy, data, policy.start).tolist() == expected
+
+
+def test_a_policy_keeps_to_the_logged_masks():
+    data = endless([0, 1])
+    data = replace(data, action_masks=np.stack([np.ones(1000, bool), data.actions == 1], 1))
+    policy = imitating(np.zeros((4, 4)), np.array([1, 1, 1, 0]))
+    [found] = stitchrl.estimate(policy, data, discount=0.5, **QUICK).policies
+    assert found.value == pytest.approx(1, abs=0.3)  # 2, if it could always take the paying action
 
 
 def test_columns_are_matched_by_name():

@@ -22,14 +22,14 @@ Logs = Mapping[str, LogRecord | None]  # what each run remembers
 def open_log(logs: Logs, data: Any = None, **reading: Any) -> Dataset:
     """The runs' own log, or `data`. Files are read as the first run's were, but for the options in `reading`."""
     records = [record for record in logs.values() if record]
-    options = (records[0].source.options if records else {}) | LogSource.of([], reading).options
+    source = records[0].source if records else LogSource()
+    changes = LogSource.of([], reading).options
     if data is not None:
-        if not all(
-            isinstance(name, str | os.PathLike) for name in (data if isinstance(data, list) else [data])
-        ):
+        names = data if isinstance(data, list) else [data]
+        if not all(isinstance(name, str | os.PathLike) for name in names):
             return load(data, **reading)
         try:
-            return LogSource(options=options).load(data)
+            return source.load(data, **changes)
         except StitchError as error:
             if "does not apply to" in str(error):  # a format that needs none of the run's options
                 return load(data, **reading)
@@ -42,15 +42,14 @@ def open_log(logs: Logs, data: Any = None, **reading: Any) -> Dataset:
         raise StitchError(
             "These runs were trained on different logs. Name one to compare them on, with --data."
         )
-    names = ", ".join(records[0].source.names)
     try:
-        found = LogSource(names=records[0].source.names, options=options).load()
+        found = source.load(**changes)
     except StitchError as error:
         raise StitchError(f"The run's log cannot be read again: {error} Give it with --data.") from error
-    if found.fingerprint != records[0].fingerprint and options == records[0].source.options:
+    if found.fingerprint != records[0].fingerprint and not changes:
         raise StitchError(
-            f"{names} no longer gives the log that the run was trained on. To use it as it is now, give it with "
-            "--data, and with any options that it needs."
+            f"{source.names[0]} no longer gives the log that the run was trained on. To use it as it is now, "
+            "give it with --data, and with any options that it needs."
         )
     return found
 

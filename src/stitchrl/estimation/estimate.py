@@ -84,6 +84,8 @@ def estimate(
         verdict, reason = judge(found, baseline.check, log.episodes)
         algo = run.policy.origin.algo
         estimates.append(PolicyEstimate(**vars(found), run=name, algo=algo, verdict=verdict, reason=reason))
+    if any(policy.verdict == "better" for policy in estimates):
+        notes += _short_sight(log, resolved.discount)
     return Estimate(
         discount=resolved.discount,
         logged_value=baseline.possible(baseline.values.mean()),
@@ -108,6 +110,17 @@ def _refuse_unfit(data: Dataset, discount: float) -> None:
     if discount == 1 and not data.terminated.all():
         raise StitchError("With discount=1, an episode that was cut off has no finite value. Set it below 1.")
     check(data)
+
+
+def _short_sight(data: Dataset, discount: float) -> list[str]:
+    length = data.lengths.mean()
+    if not data.terminated.any() or length * (1 - discount) <= 1:
+        return []
+    return [
+        f"The discount weighs about the first {1 / (1 - discount):,.0f} steps, and episodes last {length:,.0f}. A "
+        "policy that gains early and fails later can be better by this measure, yet earn less in all. If the total "
+        "is what counts, raise --discount."
+    ]
 
 
 class Baseline:

@@ -65,10 +65,13 @@ def curve(points: Sequence[tuple[float, float]]) -> str:
 
 
 def spread(values: Spread, counted: str) -> str:
-    radius = 0 if values.max > values.min else max(1, abs(values.max) / 100)
-    edges = np.linspace(values.min, values.max + radius, len(values.histogram) + 1)
+    edges = np.linspace(values.min, values.max, len(values.histogram) + 1)
     with (chart := Chart()).axes(up=counted) as axes:
-        axes.bar(edges[:-1], values.histogram, 0.9 * np.diff(edges), align="edge", color=BLUE)
+        if values.max > values.min:
+            axes.bar(edges[:-1], values.histogram, 0.9 * np.diff(edges), align="edge", color=BLUE)
+        else:
+            axes.bar(values.max, sum(values.histogram), 0.2, color=BLUE, tick_label=f"{values.max:g}")
+            axes.set_xlim(values.max - 1, values.max + 1)
         axes.axvline(values.mean, color=ORANGE, linewidth=1.2)
     return chart.url
 

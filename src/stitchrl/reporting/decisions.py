@@ -42,10 +42,10 @@ class Watcher:
         return {name: np.stack(values) for name, values in self.notes.items()}
 
 
-def in_simulator(policy: Policy, env: str | None) -> list[Trace]:
+def in_simulator(policy: Policy, env: str | None, episodes: int) -> list[Trace]:
     traces, steps = list[Trace](), 0
     with open_envs(env, 1, task=policy.task, held_out=True) as (_, envs):
-        while steps < STEPS and len(traces) < EPISODES:
+        while steps < STEPS and len(traces) < min(episodes, EPISODES):
             watcher = Watcher(
                 policy.start(1, len(traces), first_action=first_action(envs.about.action_space))
             )

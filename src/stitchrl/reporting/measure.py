@@ -114,7 +114,7 @@ class Comparison:
         if decisions.has_notes(policy):
             with self._optional(f"The decisions of {result.subject.name} are not shown."):
                 if result.score:
-                    result.traces = decisions.in_simulator(policy, wishes.env)
+                    result.traces = decisions.in_simulator(policy, wishes.env, wishes.episodes)
                 elif self.data and not policy.task.has_images:
                     result.traces = decisions.along_log(policy, self.data)
 

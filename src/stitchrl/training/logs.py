@@ -39,13 +39,13 @@ class LogSource(Record):
         env = env or (data.task.environment.id if data.task.environment else None)
         return cls.of([given] if isinstance(given, str | os.PathLike) else files, {"env": env})
 
-    def load(self, source: Any = None) -> Dataset:
+    def load(self, source: Any = None, **changes: Any) -> Dataset:
         """The log, or another one read in the same way."""
         known = {option.name for option in fields(Options)}
         options: dict[str, Any] = {key: value for key, value in self.options.items() if key in known}
         if ":" in str(options.get("env")):  # Gymnasium would import the module that a file names
             del options["env"]
-        return load(list(self.names) if source is None else source, **options)
+        return load(list(self.names) if source is None else source, **options | changes)
 
 
 class LogRecord(Record):
