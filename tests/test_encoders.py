@@ -22,8 +22,8 @@ def images(*shape):
 @pytest.mark.parametrize(("kind", "strides"), [("nature", (4, 2, 1)), ("drq", (2, 1, 1, 1))])
 @pytest.mark.parametrize("shape", [(3, 4, 84, 84), (1, 1, 37, 50)])
 def test_encoder_equals_a_plain_one(kind, strides, shape):
-    batch = images(*shape)
-    encoder, x = Encoder(kind, *shape[1:], features=12), (batch.float() - 128) / 256
+    batch = images(*shape).short() - 128
+    encoder, x = Encoder(kind, *shape[1:], features=12), batch.float() / 64
     for convolution, stride in zip(encoder.convolutions[::2], strides, strict=True):
         x = F.conv2d(x, convolution.weight, convolution.bias, stride).relu()
     plain = F.layer_norm(encoder.linear(x.movedim(1, -1).flatten(1)), (12,)).tanh()

@@ -52,6 +52,7 @@ class EDT(Method):
     paper_pixels = dict(
         encoder="drq",
         features=768,
+        shift=4,
         rotation=5.0,
         pretrained="openai-community/gpt2",
         width=768,

@@ -18,7 +18,7 @@ LAYERS = {
 
 
 class Encoder(nn.Module):
-    """uint8 images [B, C, H, W] -> float32 features [B, features] in (-1, 1)."""
+    """Images less their background, in grey levels [B, C, H, W] -> float32 features [B, features] in (-1, 1)."""
 
     def __init__(
         self, kind: Kind, channels: int, height: int, width: int, features: int, mixed_precision: bool = True
@@ -43,11 +43,9 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         mixed = self.training and self.mixed_precision and has_bfloat16(images.device)
         with torch.autocast(images.device.type, torch.bfloat16, enabled=mixed):
-            # Channels last is the layout that the kernels work in. Changing to it is cheapest on bytes.
+            # Channels last is the layout that the kernels work in. Changing to it is cheapest on integers.
             pixels = images.contiguous(memory_format=torch.channels_last)
-            pixels = (
-                pixels.to(torch.bfloat16 if mixed else torch.float32, copy=True).sub_(128).div_(256)
-            )  # exact
+            pixels = pixels.to(torch.bfloat16 if mixed else torch.float32, copy=True).div_(64)  # exact
             features = self.linear(self.convolutions(pixels).permute(0, 2, 3, 1).flatten(1))
         return self.norm(features.float()).tanh()
 

@@ -39,6 +39,7 @@ class Scaling(nn.Module):
     def fit(self, observations: NDArray[Any], reward_size: float) -> None:
         self.reward_gain.fill_(1 / (reward_size or 1))
         if self.vision:
+            self.vision.fit(observations)
             return
         mean, spread = observations.mean(0, dtype=np.float64), observations.std(0, dtype=np.float64)
         # A column that never moved taught nothing, so it must not sway an action.

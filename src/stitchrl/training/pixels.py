@@ -22,7 +22,7 @@ PREFETCH = 4  # batches whose frames are being read while an update runs
 
 
 class PixelSettings(VisionConfig):
-    shift: NonNegativeInt = 4  # pixels
+    shift: NonNegativeInt = 0  # pixels. It slows learning more than a run of minutes can afford
     rotation: NonNegativeFloat = 0.0  # degrees
 
 
@@ -48,9 +48,8 @@ class FromPixels(Learner):
 
     def sample(self) -> Batch | Window:
         batch, frames = self.fetch()
-        features = self.encode(
-            augment(frames.to(self.replay.device), self.pixels.shift, self.pixels.rotation), batch
-        )
+        foregrounds = frames.to(self.replay.device) - self.vision.background
+        features = self.encode(augment(foregrounds, self.pixels.shift, self.pixels.rotation), batch)
         if isinstance(batch, Batch):
             return batch._replace(observations=features[0], next_observations=features[1])
         followed = batch.valid.roll(-1, 1)
@@ -83,10 +82,12 @@ class FromPixels(Learner):
         """-> the features of the observations, and without a gradient, those of the next ones."""
         if isinstance(batch, Batch):
             with torch.no_grad():
-                following = self.vision(frames[:, 1:]) if self.method.looks_ahead else batch.next_observations
-            return self.vision(frames[:, :-1]), following
+                following = (
+                    self.vision.encode(frames[:, 1:]) if self.method.looks_ahead else batch.next_observations
+                )
+            return self.vision.encode(frames[:, :-1]), following
         stacks = frames.unfold(1, self.pixels.frame_stack, 1).movedim(-1, 2)  # [B, T, S, C, H, W]
-        features = self.vision(stacks.flatten(0, 1)).unflatten(0, stacks.shape[:2])
+        features = self.vision.encode(stacks.flatten(0, 1)).unflatten(0, stacks.shape[:2])
         return features, features.detach().roll(-1, 1)
 
     def observe(self, rows: Tensor) -> Tensor:
