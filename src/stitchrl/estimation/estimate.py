@@ -31,6 +31,7 @@ from stitchrl.training.replay import Replay
 from stitchrl.training.returns import fold_ahead
 
 CPU = torch.device("cpu")
+ROUNDING = 1e-6  # a relative gain this small is float32's, not the policy's
 LARGEST_MISS = 0.25  # of the self-check, as a share of the returns' spread
 
 
@@ -165,7 +166,8 @@ class Baseline:
         value, logged = self.possible(values.mean()), self.possible(self.values.mean())
         # A gain must hold against the logger's known return as well as against its estimate.
         low, high = interval(values - self.values, around=value - logged)
-        low, high = low + min(self.miss, 0), high + max(self.miss, 0)
+        rounding = ROUNDING * abs(logged)
+        low, high = low + min(self.miss, -rounding), high + max(self.miss, rounding)
         return Findings(
             value=value,
             value_interval=interval(values, around=value),
