@@ -12,7 +12,7 @@ from tasks import small
 
 import stitchrl
 from stitchrl.cli import main
-from stitchrl.envs.make import make_env, open_envs
+from stitchrl.envs.make import open_envs
 from stitchrl.envs.telemetry import Telemetry
 from stitchrl.evaluation.driving import driving_metrics, summarise
 from stitchrl.evaluation.statistics import share_interval
@@ -111,7 +111,9 @@ def test_a_metadrive_log_does_not_depend_on_the_workers():
 
 def test_highways_driver_is_safer_than_keeping_on():
     def survives(choose):
-        with make_env("highway-fast-v0", duration=12, vehicles_density=1.5, vehicles_count=10) as env:
+        with stitchrl.make_env(
+            "highway-fast-v0", duration=12, vehicles_density=1.5, vehicles_count=10
+        ) as env:
             for seed in range(3):
                 env.reset(seed=seed)
                 while not any((outcome := env.step(choose(env)))[2:4]):
@@ -135,6 +137,8 @@ def test_a_dqn_learns_online_on_the_highway():
     [
         ("highway-fast-v0", {"lane_count": 2}, "Did you mean 'lanes_count'"),
         ("highway-fast-v0", {"other_vehicles_type": "antigravity.Car"}, "highway-env's own"),
+        ("highway-fast", {"other_vehicles_type": "antigravity.Car"}, "with its version"),
+        ("highway-fast-v0", {"lanes_count": 0}, "cannot make"),
         ("highway-fast-v0", {"duration": object()}, "must be numbers, text"),
         pytest.param("MetaDrive-v0", {"trafic": 1}, "trafic", marks=needs_metadrive),
         pytest.param("MetaDrive-v0", {"use_render": True}, "3D view", marks=needs_metadrive),

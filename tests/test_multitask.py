@@ -11,6 +11,7 @@ from tasks import play_along, same_weights, small, valve_id, valve_log
 import stitchrl
 from stitchrl.cli import main
 from stitchrl.policy.multitask import MultiTaskPolicy
+from stitchrl.training.logs import LogRecord
 
 KINDS = ("discrete", "continuous")
 ALGOS = ("edt", "dt", "iql")
@@ -84,6 +85,20 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
 
 def test_logs_of_one_task_are_still_joined():
     assert isinstance(train("dt", [other_log(3), other_log(3, 60)], steps=1), stitchrl.Policy)
+
+
+def test_each_task_remembers_its_log(tmp_path):
+    logs = {
+        "masked": replace(valve_log("discrete"), action_masks=np.ones((3000, 3), bool)),
+        "a/b": other_log(3),
+    }
+    train("dt", logs, steps=1, out=tmp_path)
+    records = [LogRecord.beside(tmp_path, task) for task in logs]
+    assert [(record.masked, record.fingerprint) for record in records] == [
+        (True, logs["masked"].fingerprint),
+        (False, logs["a/b"].fingerprint),
+    ]
+    assert list(train("dt", {"only": other_log(3)}, steps=1)) == ["only"]
 
 
 def test_mistakes_are_named(tmp_path):

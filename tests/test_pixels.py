@@ -1,5 +1,6 @@
 """Learning from images."""
 
+import shutil
 from dataclasses import replace
 from functools import cache
 
@@ -145,3 +146,23 @@ def test_the_papers_twenty_games_under_one_policy():
     scores = stitchrl.evaluate(policy, episodes=1, max_steps=3, quiet=True)
     assert [task.lengths for task in scores.tasks.values()] == [[3]] * 20
     assert np.isfinite([scores.normalized_score, scores.normalized_iqm]).all()
+
+
+def test_the_paper_preset_makes_real_updates(tmp_path):
+    """With a GPT-2 of one small block in place of the real one, which test_gpt2.py loads."""
+    from transformers import GPT2Config, GPT2Model
+
+    gpt2 = GPT2Model(GPT2Config(n_embd=24, n_head=12, n_layer=1, vocab_size=2, n_positions=2))
+    gpt2.save_pretrained(tmp_path / "gpt2")
+    settings = dict(pretrained=str(tmp_path / "gpt2"), width=24, layers=1, features=8, batch_size=2, warmup=0)
+    logs, arguments = (
+        [game_log("Pong"), game_log("Qbert")],
+        dict(preset="paper", out=tmp_path / "run", **settings),
+    )
+    weight = (
+        stitchrl.train(logs, steps=1, **arguments)["Atari/Qbert-v0"].actor.transformer.blocks[0].expand.weight
+    )
+    moved = (weight - gpt2.h[0].mlp.c_fc.weight.T).abs().max().item()
+    assert moved == pytest.approx(1e-4, rel=0.05)  # Adam's first step is its learning rate
+    shutil.rmtree(tmp_path / "gpt2")
+    assert stitchrl.train(logs, steps=2, **arguments)["Atari/Pong-v0"].origin.steps == 2

@@ -46,6 +46,14 @@ def test_stored_runs_open_act_and_extend(version, tmp_path):
         assert [json.loads(line)["step"] for line in lines[-2:]] == [4, 6], name
 
 
+def test_an_ensemble_from_version_1_is_not_taken_to_be_sure(tmp_path):
+    shutil.unpack_archive(STORED / "v1.zip", tmp_path)
+    agent = stitchrl.load_policy(tmp_path / "aem-discrete", disagreement_limit=2).start()
+    agent.act([[1e4, 0]])
+    with pytest.raises(stitchrl.StitchError, match="not been calibrated"):
+        agent.uncertainty  # noqa: B018
+
+
 def make_archive(folder):
     runs = {}
     for algo, kind in METHODS:
@@ -58,19 +66,21 @@ def make_archive(folder):
         arguments |= {"algo": algo, **stages.get(algo, {})}
         stitchrl.train(data, out=folder / name, steps=4, **arguments)
         runs[name] = kind, arguments, actions(folder / name, data)
-    frames = np.random.default_rng(0).integers(2, size=(12, 15, 15), dtype=np.uint8) * 255
+    frames = np.random.default_rng(0).integers(2, size=(12, 32, 32), dtype=np.uint8) * 255
     steps = np.arange(12)
     stitchrl.Dataset.from_arrays(
         observations=frames, actions=steps % 2, rewards=steps, terminals=steps % 6 == 5
     ).save(folder / "frames")
     for name, log, arguments in [
         ("multitask", ["discrete", "continuous"], dict(algo="edt", width=4, layers=1)),
-        ("pixels", "frames", dict(algo="bc", hidden=4, encoder="drq", features=4, batch_size=2)),
+        ("pixels", "frames", dict(algo="bc", hidden=4, encoder="drq", features=2, batch_size=2)),
     ]:
         stitchrl.train(load(folder, log), out=folder / name, steps=4, **arguments)
         runs[name] = log, arguments, actions(folder / name, load(folder, log))
     for snapshot in folder.glob("*/policy-*"):  # they have the last policy's form
         snapshot.unlink()
+    for record in folder.glob("*/log*.json"):
+        record.write_text(record.read_text().replace(str(folder), "."))
     (folder / "expected.json").write_text(json.dumps(runs))
     assert not (STORED / f"v{FORMAT_VERSION}.zip").exists(), "an archive is never remade"
     shutil.make_archive(STORED / f"v{FORMAT_VERSION}", "zip", folder)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import gymnasium
 import psutil
@@ -56,3 +57,16 @@ def test_a_failed_worker_is_an_error(failure, kind, message):
     with pytest.raises(kind, match=message):
         stitchrl.collect(failing(failure), quality="random", steps=5, workers=1)
     assert not psutil.Process().children()
+
+
+def test_one_environment_cannot_stand_for_several(policy):
+    env = Valve("discrete")
+    with pytest.raises(stitchrl.StitchError, match="a new environment on each call"):
+        stitchrl.evaluate(policy, lambda: env, 2, workers=1)
+
+
+def test_workers_follow_the_callers_registration(monkeypatch):
+    monkeypatch.setitem(
+        gymnasium.registry, "CartPole-v1", replace(gymnasium.spec("CartPole-v1"), max_episode_steps=3)
+    )
+    assert stitchrl.collect("CartPole-v1", quality="random", steps=9, workers=1).lengths.tolist() == [3] * 3

@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from stitchrl.data.audit import inspect
     from stitchrl.data.dataset import Dataset
     from stitchrl.data.load import load
+    from stitchrl.envs.make import make_env
     from stitchrl.estimation.estimate import estimate
     from stitchrl.estimation.results import Estimate
     from stitchrl.evaluation.evaluate import Evaluation, evaluate
     from stitchrl.exporting.export import export
     from stitchrl.policy.agent import Agent
+    from stitchrl.policy.multitask import MultiTaskPolicy
     from stitchrl.policy.policy import Policy, load_policy
     from stitchrl.reporting.report import report
     from stitchrl.training.train import train
@@ -24,6 +26,7 @@ __all__ = [
     "Dataset",
     "Estimate",
     "Evaluation",
+    "MultiTaskPolicy",
     "Policy",
     "StitchError",
     "collect",
@@ -33,6 +36,7 @@ __all__ = [
     "inspect",
     "load",
     "load_policy",
+    "make_env",
     "report",
     "train",
 ]
@@ -43,6 +47,7 @@ _HOMES = {
     "Dataset": "data.dataset",
     "Estimate": "estimation.results",
     "Evaluation": "evaluation.evaluate",
+    "MultiTaskPolicy": "policy.multitask",
     "Policy": "policy.policy",
     "collect": "collection.collect",
     "estimate": "estimation.estimate",
@@ -51,6 +56,7 @@ _HOMES = {
     "inspect": "data.audit",
     "load": "data.load",
     "load_policy": "policy.policy",
+    "make_env": "envs.make",
     "report": "reporting.report",
     "train": "training.train",
 }

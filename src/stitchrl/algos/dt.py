@@ -63,7 +63,7 @@ class DT(Method):
         if self.actor.config.target_return is None:
             stderr.print(f"The default target_return is {self.actor.best_return.item():.6g}.", style="dim")
 
-    def body(self) -> list[nn.Module]:
+    def shared_modules(self) -> list[nn.Module]:
         return [self.actor.transformer.blocks]
 
     def sample(self) -> Window:

@@ -71,7 +71,7 @@ class EDT(Method):
         self.windows = Windows(replay, self.actor.transformer.context, settings.discount, by_life=True)
         self.actor.returns.fit(self.windows.to_go[self.windows.steps])
 
-    def body(self) -> list[nn.Module]:
+    def shared_modules(self) -> list[nn.Module]:
         return [self.actor.transformer.blocks]
 
     def sample(self) -> Window:

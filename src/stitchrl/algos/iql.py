@@ -63,7 +63,7 @@ class IQL(Method):
         self.critics = kind(sizes.observations, sizes.actions, settings.hidden)
         self.target = frozen_copy(self.critics)
 
-    def body(self) -> list[nn.Module]:
+    def shared_modules(self) -> list[nn.Module]:
         if len(self.settings.hidden) < 2:
             raise StitchError(
                 "Tasks share the layers between the first and the last, so hidden needs two widths."

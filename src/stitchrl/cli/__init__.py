@@ -9,7 +9,9 @@ from stitchrl.console import stderr
 from stitchrl.errors import StitchError
 
 app = App(name="stitchrl", help="Learn a decision policy from logs.", result_action="return_none")
-for order, name in enumerate(["demo", "inspect", "train", "evaluate", "estimate", "report", "export", "collect"]):
+for order, name in enumerate(
+    ["demo", "inspect", "train", "evaluate", "estimate", "report", "export", "collect"]
+):
     app.command(getattr(import_module(f"stitchrl.cli.{name}"), name), sort_key=order)
 
 

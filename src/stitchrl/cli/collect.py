@@ -9,6 +9,7 @@ def collect(
     out: str,
     quality: str | None = None,
     policy: str | None = None,
+    task: str | None = None,
     steps: int = 50_000,
     seed: int = 0,
     noise: float = 0.0,
@@ -25,6 +26,7 @@ def collect(
         quality: random, medium-replay (the default), medium or expert, of which the last three train DQN or
             SAC online; or driver, a driving simulator's built-in one.
         policy: A run to play, in place of a quality.
+        task: Which task of a multi-task run to play.
         steps: The log's length.
         seed: Equal seeds give equal logs.
         noise: The share of actions that are replaced by random ones.
@@ -34,12 +36,13 @@ def collect(
         workers: Processes for the environments. By default one per core for a driving simulator, else none.
     """
     from stitchrl.collection.collect import collect
+    from stitchrl.policy.policy import load_policy
 
     data = collect(
         env,
         out,
         quality=quality,
-        policy=policy,
+        policy=policy and load_policy(policy, task),
         steps=steps,
         seed=seed,
         noise=noise,

@@ -46,7 +46,7 @@ def estimate(
         chosen["discount"] = discount
     log = None
     if columns or env:
-        logs = {run: LogRecord.beside(run) for run in runs}
+        logs = {run: LogRecord.beside(run, task) for run in runs}
         log = open_log(logs, data, env=env, **asdict(columns or Columns()))
     result = estimate(runs, log or data, checkpoints=checkpoints, task=task, seed=seed, **chosen)
     if json:

@@ -44,7 +44,11 @@ def report(
     chosen = keywords(settings, report)
     if discount is not None:
         chosen["discount"] = discount
-    log = open_log({run: LogRecord.beside(run) for run in runs}, data, **asdict(columns)) if columns else data
+    log = (
+        open_log({run: LogRecord.beside(run, task) for run in runs}, data, **asdict(columns))
+        if columns
+        else data
+    )
     path = report(
         runs,
         out,

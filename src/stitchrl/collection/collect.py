@@ -109,7 +109,8 @@ def collect(
             length = steps if quality == "medium-replay" else learner_steps
             learner_settings: Any = parse(kind, settings | {"steps": length}, "the online learner")
             # A setting that an earlier log's learner did not yet have does not make this another log.
-            known = _saved_recipe(path).get("learner")
+            begun = read_run(_work_folder(path)) if path else None
+            known = (begun["identity"] if begun else _saved_recipe(path)).get("learner")
             named = {*known, *settings} if isinstance(known, dict) else None
             recipe["learner"] = learner_settings.model_dump(mode="json", include=named)
 
@@ -152,10 +153,18 @@ def _check_source(quality: str | None, policy: object, noise: float) -> str | No
 def _name(behaviour: Behaviour) -> str:
     if not isinstance(behaviour, Policy):
         return f"function {getattr(behaviour, '__qualname__', type(behaviour).__name__)}"
-    digest = hashlib.sha256(behaviour.actor.config.model_dump_json().encode())
-    for weight in behaviour.weights().state_dict().values():
-        digest.update(np.ascontiguousarray(weight.cpu()).data)
+    # What does not sway an action is left out, so that a policy keeps its name when stitchrl gains a setting.
+    config = behaviour.actor.config
+    idle = {key for key in ("top_actions", "pre_norm", "pretrained") if not getattr(config, key, None)}
+    digest = hashlib.sha256(config.model_dump_json(exclude={*idle, "disagreement_limit"}).encode())
+    for name, weight in behaviour.weights().state_dict().items():
+        if ".disagreement." not in name:
+            digest.update(np.ascontiguousarray(weight.cpu()).data)
     return f"{behaviour.origin.algo} policy {digest.hexdigest()[:16]}"
+
+
+def _work_folder(path: Path) -> Path:
+    return path.with_name(f"{path.name}.unfinished")
 
 
 def _saved_recipe(path: Path | None) -> dict[str, Any]:
@@ -175,7 +184,7 @@ def _workshop(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> It
             raise StitchError(f"{path} holds {what}. Choose another --out.")
         if not repeatable:
             raise StitchError(f"{path} holds a log that a Python function shaped, so it cannot be resumed.")
-    work = path.with_name(f"{path.name}.unfinished")
+    work = _work_folder(path)
     if not repeatable and read_run(work):
         raise StitchError(f"{work} holds a learner that a Python function shaped, so it cannot be resumed.")
     with open_run(work, identity=recipe, settings={"steps": recipe["steps"]}, notes={}):

@@ -30,6 +30,10 @@ class Fleet:
     """Environments in this process."""
 
     def __init__(self, envs: Sequence[Env]) -> None:
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise StitchError(
+                "The function must make a new environment on each call: several are played at once."
+            )
         self.envs, self.count = envs, len(envs)
         first = envs[0]
         limit = first.spec.max_episode_steps if first.spec else None

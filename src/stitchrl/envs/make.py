@@ -22,7 +22,7 @@ MOST_DEFAULT_WORKERS = 8
 
 
 def make_env(env: str, *, render_mode: str | None = None, **settings: Any) -> Env:
-    """One environment as `collect` and `evaluate` make it. `settings` are its simulator's."""
+    """One environment as `collect` makes it. `settings` are its simulator's."""
     return make(configure(describe(env), settings), **({"render_mode": render_mode} if render_mode else {}))
 
 
@@ -51,7 +51,7 @@ def open_envs(
             workers = min(_usable_cores(), MOST_DEFAULT_WORKERS)
         if environment.id == METADRIVE:
             count = min(count, workers or 1)
-            overrides["held_out"] = (settings or {}).get("held_out", held_out)
+            overrides["held_out"] = environment.kwargs.get("held_out", held_out)
         factory = partial(_make_as_registered, environment, register(environment.id), overrides)
     else:
         raise StitchError(
@@ -64,10 +64,6 @@ def open_envs(
             yield environment, stack.enter_context(closing(Workers(fitted, count, workers)))
             return
         envs = [stack.enter_context(factory()) for _ in range(count)]
-        if len({id(made.unwrapped) for made in envs}) < count:
-            raise StitchError(
-                "The function must make a new environment on each call: several are played at once."
-            )
         yield environment or _record(envs[0], remembered), Fleet([_fit_to_task(made, task) for made in envs])
 
 
@@ -114,7 +110,8 @@ def _record(env: Env, remembered: Environment | None) -> Environment | None:
 
 
 def _make_as_registered(environment: Environment, spec: EnvSpec | None, overrides: dict[str, Any]) -> Env:
-    if spec and not register(environment.id):  # a worker has not seen the caller's own registrations
+    register(environment.id)
+    if spec:  # a worker has not seen the caller's own registrations
         gymnasium.registry[spec.id] = spec
     return make(environment, **overrides)
 

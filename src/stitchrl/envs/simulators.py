@@ -37,7 +37,7 @@ def register(env_id: str) -> EnvSpec | None:
 
 def is_highway(env_id: str) -> bool:
     spec = gymnasium.registry.get(env_id)
-    return str(spec.entry_point).startswith("highway_env.") if spec else bool(_HIGHWAY_IDS.match(env_id))
+    return str(spec.entry_point).startswith(highway.OWN) if spec else bool(_HIGHWAY_IDS.match(env_id))
 
 
 def is_driving(env_id: str) -> bool:
@@ -48,7 +48,11 @@ def configure(environment: Environment, settings: Mapping[str, Any] | None) -> E
     """The same environment with further settings of its simulator."""
     kwargs: dict[str, Any] = dict(environment.kwargs)
     for key, value in (settings or {}).items():
-        if is_highway(environment.id) and key not in ("config", "max_episode_steps"):
+        if (
+            is_highway(environment.id)
+            and key not in ("config", "max_episode_steps")
+            and isinstance(kwargs.get("config"), dict | None)
+        ):
             kwargs["config"] = (kwargs.get("config") or {}) | {key: value}
         else:
             kwargs[key] = value
@@ -71,14 +75,18 @@ def make(environment: Environment, **overrides: Any) -> Env:
     if on_highway := is_highway(environment.id):
         if not (spec or find_spec("highway_env")):
             raise Unavailable('This needs highway-env. In the checkout, run: pip install ".[highway]"')
-        if spec:
-            highway.check_config(spec, kwargs.get("config"))
+        if not spec:
+            raise StitchError(
+                f"highway-env has no {environment.id!r}. Give an id with its version, as highway-fast-v0."
+            )
+        highway.check_config(spec, kwargs.get("config"))
+    highway.refuse_imports(kwargs.get("config"))  # under any id, as Gymnasium also resolves partial ones
     try:
         with warnings.catch_warnings():
             # A log's environment is the version that wrote it, however old.
             warnings.filterwarnings("ignore", ".*is out of date")
             env = gymnasium.make(environment.id, **kwargs)
-    except (gymnasium.error.Error, ImportError, TypeError) as error:
+    except (gymnasium.error.Error, ImportError, TypeError, ValueError, KeyError, AssertionError) as error:
         missing = isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError)
         kind = Unavailable if missing else StitchError
         raise kind(f"Gymnasium cannot make the environment {environment.id!r}: {error}") from error

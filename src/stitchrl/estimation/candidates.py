@@ -45,6 +45,6 @@ def candidates(runs: Runs, task: str | None = None, checkpoints: bool = False) -
     return {
         name: Candidate(run.to("cpu"), None)
         if isinstance(run, Policy)
-        else Candidate(load_policy(run, task), LogRecord.beside(run))
+        else Candidate(load_policy(run, task), LogRecord.beside(run, task))
         for name, run in named.items()
     }

@@ -59,7 +59,7 @@ def unseen_part(data: Dataset, records: Sequence[LogRecord | None]) -> tuple[Dat
     shares = [record.holdout for record in records if record and record.fingerprint == data.fingerprint]
     if not shares:
         return data, []
-    _, unseen = hold_out(data, min(shares))
+    _, unseen = hold_out(data, min(shares) if all(records) else 0)  # one without a record may have seen any
     if unseen and unseen.episodes >= HELD_OUT_EPISODES and unseen.steps >= HELD_OUT_STEPS:
         return unseen, []
     mend = (

@@ -66,7 +66,7 @@ def export(
         require(module, "onnx")
     if not isinstance(policy, Policy):
         run, policy = policy, load_policy(policy, task)
-        if masks is None and (log := LogRecord.beside(run)):
+        if masks is None and (log := LogRecord.beside(run, task)):
             masks = log.masked
     policy, path = policy.adjust(**settings).to("cpu"), output_file(out, ".onnx")
     if masks and not isinstance(policy.task.actions, DiscreteActions):

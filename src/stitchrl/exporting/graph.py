@@ -75,7 +75,7 @@ class Decision(nn.Module):
         if allowed is not None:
             valid &= allowed.any(1)
         notes = {name: memory[name] for name in memory if name == "length" or name not in carried}
-        if (limit := getattr(actor.config, "disagreement_limit", None)) is not None:
+        if "disagreement" in memory and (limit := actor.config.disagreement_limit) is not None:
             notes["unfamiliar"] = memory["disagreement"] > limit
         answer = {"actions": scaling.unscale_actions(chosen), "valid": valid}
         return answer | notes | {NEXT + MEMORY + name: tensor for name, tensor in ours.items()}

@@ -46,10 +46,10 @@ class Agent:
         members = getattr(self._actor.config, "members", 1)
         if members < 2:
             raise StitchError("Only an ensemble has heads that can disagree. Train aem, rem or ensemble.")
-        if "disagreement" not in self.memory:
+        if not self._time.any():
             raise StitchError("The uncertainty is that of the last decision. Call act first.")
-        if (limit := self._actor.config.disagreement_limit) is None:
-            raise StitchError("This policy has no disagreement_limit. Repeat its `train` command to add one.")
+        if "disagreement" not in self.memory or (limit := self._actor.config.disagreement_limit) is None:
+            raise StitchError("This policy has not been calibrated on its log. Repeat its `train` command.")
         disagreement = self.memory["disagreement"].cpu().numpy()
         attention = self.memory.get("attention", torch.full((self.batch, members), 1 / members))
         return Uncertainty(disagreement, disagreement > limit, attention.cpu().numpy())

@@ -78,7 +78,7 @@ class MeanActor(Actor, kind="mean-q"):
 
     def judge(self, observations: Tensor) -> tuple[Tensor, Memory]:
         """The heads' values [B, K, A], and what the agent may be asked of them."""
-        if self.disagreement is None:
+        if not (self.disagreement and self.disagreement.fitted):
             return self.q(observations), {}
         values, features = self.q.with_features(observations)
         return values, {"disagreement": self.disagreement(features)}

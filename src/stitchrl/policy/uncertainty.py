@@ -27,6 +27,7 @@ class Disagreement(nn.Module):
 
     mean: Tensor
     whitening: Tensor
+    fitted = False
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -38,6 +39,7 @@ class Disagreement(nn.Module):
         return ((features - self.mean) @ self.whitening).square().mean(1).sqrt()
 
     def fit(self, features: Tensor) -> None:
+        self.fitted = True
         self.mean.copy_(features.mean(0))
         centred = (features - self.mean).double()
         covariance = centred.T @ centred / len(features)
@@ -47,6 +49,7 @@ class Disagreement(nn.Module):
         self.whitening.copy_(torch.linalg.solve_triangular(root, identity, upper=False).T)
 
 
-def _blank_if_from_version_1(module: nn.Module, stored: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    if not any(name.startswith(prefix) for name in stored):
+def _blank_if_from_version_1(module: Disagreement, stored: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    module.fitted = any(name.startswith(prefix) for name in stored)
+    if not module.fitted:
         stored.update(module.state_dict(prefix=prefix))

@@ -14,6 +14,7 @@ from stitchrl.estimation.episodes import in_stretches
 from stitchrl.estimation.shadow import shadow, with_actions_of
 from stitchrl.policy.agent import Agent
 from stitchrl.policy.elastic import ElasticActor
+from stitchrl.policy.ensemble import AttentionActor
 from stitchrl.policy.policy import Policy
 
 STEPS, EPISODES = 2000, 30  # watching stops at whichever comes first
@@ -22,7 +23,8 @@ Trace = dict[str, NDArray[Any]]  # one episode's notes, [T, ...] each
 
 
 def has_notes(policy: Policy) -> bool:
-    return isinstance(policy.actor, ElasticActor) or getattr(policy.actor.config, "members", 1) > 1
+    spread = getattr(policy.actor, "disagreement", None)
+    return isinstance(policy.actor, ElasticActor | AttentionActor) or bool(spread and spread.fitted)
 
 
 class Watcher:

@@ -60,10 +60,10 @@ def _open(name: str, path: Path, task: str | None) -> Iterator[Subject]:
     opened, folder = load_policies(path, task), run_folder(path)
     record, curves = (read_run(folder) or {}, _curves(folder / METRICS_FILE)) if folder else ({}, {})
     if isinstance(opened, Policy):
-        yield Subject(name, opened, opened if task else path, LogRecord.beside(path), record, curves)
+        yield Subject(name, opened, opened if task else path, LogRecord.beside(path, task), record, curves)
     else:
         for own, policy in opened.items():
-            yield Subject(f"{name}: {own}", policy, policy, None, record, curves)
+            yield Subject(f"{name}: {own}", policy, policy, LogRecord.beside(path, own), record, curves)
 
 
 def _curves(path: Path) -> Curves:

@@ -53,7 +53,7 @@ class Course:
                 algo=self.algo, steps=step, planned_steps=self.settings.steps, logged_return=logged
             )
             policies[name] = Policy(data.task, method.replay.scaling, method.actor, origin)
-        return MultiTaskPolicy(policies) if len(policies) > 1 else policies[name]
+        return policies[""] if "" in policies else MultiTaskPolicy(policies)
 
     def _share_weights(self) -> None:
         tasks = [data.task for data in self.logs.values()]
@@ -62,7 +62,7 @@ class Course:
         def shared(method: Method, learner: Learner) -> nn.Module:
             if seen_alike and len({task.actions for task in tasks}) == 1:  # as Atari's games: the heads too
                 return learner
-            return nn.ModuleList([*method.body(), *[method.replay.scaling] * seen_alike])
+            return nn.ModuleList([*method.shared_modules(), *[method.replay.scaling] * seen_alike])
 
         owner, *borrowers = map(shared, self.methods, self.learners)
         for borrower in borrowers:

@@ -1,5 +1,6 @@
 """What a run remembers of its log: where it is, how it was read, and which episodes were held out."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -17,8 +18,6 @@ from stitchrl.errors import StitchError
 from stitchrl.files import atomic
 from stitchrl.spaces import Record
 from stitchrl.training.run import RUN_FILE
-
-LOG_FILE = "log.json"
 
 
 class LogSource(Record):
@@ -67,14 +66,14 @@ class LogRecord(Record):
             audit=json.loads(json.dumps(inspect(data).as_dict())),
         )
 
-    def save(self, folder: Path) -> None:
-        with atomic(folder / LOG_FILE) as partial:
+    def save(self, folder: Path, task: str) -> None:
+        with atomic(folder / _file_name(task)) as partial:
             partial.write_text(self.model_dump_json() + "\n", encoding="utf-8")
 
     @classmethod
-    def beside(cls, run: str | os.PathLike[str]) -> Self | None:
+    def beside(cls, run: str | os.PathLike[str], task: str | None = None) -> Self | None:
         """The record of a run's folder or of a policy file in one. Older runs have none."""
-        if not ((folder := run_folder(run)) and (path := folder / LOG_FILE).is_file()):
+        if not ((folder := run_folder(run)) and (path := folder / _file_name(task)).is_file()):
             return None
         try:
             return cls.model_validate_json(path.read_bytes())
@@ -98,6 +97,10 @@ def hold_out(data: Dataset, share: float) -> tuple[Dataset, Dataset | None]:
     if not (isinstance(share, int | float) and 0 <= share < 1):
         raise StitchError(f"holdout is a share of the episodes, from 0 to under 1, not {share!r}.")
     return data.split(1 - share) if share else (data, None)
+
+
+def _file_name(task: str | None) -> str:
+    return f"log-{hashlib.sha256(task.encode()).hexdigest()[:12]}.json" if task else "log.json"
 
 
 def _anchored(name: str) -> str:

@@ -125,7 +125,7 @@ class Method(Learner):
     looks_ahead: ClassVar[bool] = True  # reads a transition's next observation
     actor: Actor
 
-    def body(self) -> list[nn.Module]:
+    def shared_modules(self) -> list[nn.Module]:
         """What several tasks share."""
         raise NotImplementedError
 

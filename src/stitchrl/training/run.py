@@ -17,7 +17,7 @@ _LOCK_FILE = ".lock"
 _LEFTOVERS = ".*.partial"
 # What the methods with a `target_period` or a `kl_weight` did, before it became a setting with another default.
 _FIXED_IN_VERSION_1: dict[str, dict[str, Any]] = {
-    "target_period": {"penalty": "huber"},
+    "target_period": {"penalty": "huber", "alpha": 0, "sparsity": 0},
     "kl_weight": {"even_share": 0},
 }
 

@@ -13,9 +13,11 @@ Reader = Callable[[Any, str | None], Dataset]  # of a log, or a list of one task
 
 
 def load_tasks(source: Any, env: str | Sequence[str] | None, read: Reader) -> dict[str, Dataset]:
-    """Each task's log, by name. Logs that can be joined are one task."""
+    """Each task's log, by name. Logs that can be joined are one task, whose name is empty."""
     envs = [env] if isinstance(env, str) else list(env or ())
     if isinstance(source, Mapping) and source and all(map(_is_log, source.values())):
+        if "" in source and len(source) > 1:
+            raise StitchError("A task's name cannot be empty.")
         each = _each(envs, len(source))
         return {str(name): read(log, own) for (name, log), own in zip(source.items(), each, strict=True)}
     logs = list(source) if isinstance(source, list | tuple) and all(map(_is_log, source)) else [source]
@@ -35,8 +37,9 @@ def load_tasks(source: Any, env: str | Sequence[str] | None, read: Reader) -> di
             name = f"task{index}" if isinstance(log, Dataset) else Path(log).stem
             name = f"{name}-{index}" if name in groups else name
         groups.setdefault(name, []).append(data)
-    if len(groups) > 1:
-        stderr.print(f"Note: These logs are {len(groups)} tasks: {', '.join(groups)}.")
+    if len(groups) == 1:
+        return {"": Dataset.join(groups[name])}
+    stderr.print(f"Note: These logs are {len(groups)} tasks: {', '.join(groups)}.")
     return {name: parts[0] if len(parts) == 1 else Dataset.join(parts) for name, parts in groups.items()}
 
 

@@ -97,9 +97,17 @@ def train(
             identity = {"algo": algorithm.name, "seed": int(seed), "holdout": holdout, **_identity(logs)}
             notes = {"request": request, "versions": {name: version(name) for name in RECORDED_PACKAGES}}
             stack.enter_context(open_run(folder, identity, resolved.model_dump(mode="json"), notes))
-            if len(wholes) == 1:
-                source = source or LogSource.guess(data, whole, env if isinstance(env, str) else None)
-                LogRecord.of(whole, source, holdout).save(folder)
+            for name, whole in wholes.items():
+                read = LogSource.guess(whole if name else data, whole, env if isinstance(env, str) else None)
+                if (
+                    source
+                ):  # the command's options, and for one of several tasks, its own files and environment
+                    read = (
+                        LogSource(names=read.names, options=source.options | {"env": read.options.get("env")})
+                        if name
+                        else source
+                    )
+                LogRecord.of(whole, read, holdout).save(folder, name)
             loop.metrics = stack.enter_context(closing(MetricsLog(folder, tensorboard)))
 
         def publish(step: int) -> None:
@@ -124,10 +132,13 @@ def _with_settings(data: Dataset, settings: Mapping[str, Any] | None) -> Dataset
 
 
 def _identity(logs: Mapping[str, Dataset]) -> dict[str, Any]:
-    each = [(data.fingerprint, data.task.environment and data.task.environment.id) for data in logs.values()]
-    if len(logs) == 1:
-        return dict(zip(("data", "env"), each[0], strict=True))
-    return {"tasks": list(logs), "data": [data for data, _ in each], "env": [env for _, env in each]}
+    environments = [data.task.environment for data in logs.values()]
+    each: dict[str, list[Any]] = {
+        "data": [data.fingerprint for data in logs.values()],
+        "env": [env and env.id for env in environments],
+        "env_settings": [env and env.kwargs for env in environments],
+    }
+    return {key: values[0] for key, values in each.items()} if "" in logs else {"tasks": list(logs), **each}
 
 
 def _resolve(
