@@ -1,8 +1,10 @@
 """Both driving simulators for real, and the metrics against worked numbers."""
 
 import json
+import re
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import imageio.v2 as imageio
 import numpy as np
@@ -148,3 +150,16 @@ def test_a_dqn_learns_online_on_the_highway():
 def test_bad_settings_are_named(env, settings, message):
     with pytest.raises(stitchrl.StitchError, match=message):
         stitchrl.collect(env, quality="driver", steps=5, env_settings=settings, workers=1)
+
+
+def test_the_tutorials_handover(tmp_path, monkeypatch, capsys):
+    [script] = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/driving.md").read_text(), re.S
+    )
+    monkeypatch.chdir(tmp_path)
+    log = stitchrl.collect(
+        "highway-fast-v0", quality="random", steps=80, env_settings={"vehicles_count": 4}, workers=0
+    )
+    stitchrl.train(log, steps=2, out="runs/highway")
+    exec(script, names := {})
+    assert capsys.readouterr().out.startswith("Telemetry(") and names["agent"].uncertainty.disagreement > 1

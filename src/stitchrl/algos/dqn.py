@@ -21,7 +21,7 @@ CALIBRATION_STATES = 10_000
 
 
 class QSettings(ValueSettings, EnsembleConfig):
-    steps: PositiveInt = 20_000
+    steps: PositiveInt = 36_000
     batch_size: PositiveInt = 200
     lr: PositiveFloat = 3e-3
     target_period: PositiveInt = 100  # updates between copies to the target network
