@@ -28,12 +28,12 @@ def train_ours(arrays, algo, seed, steps, width):
     critic = {"target_rate": TARGET_RATE, "actor_lr": LR}
     settings = {
         "bc": {},
-        "dqn": {"target_period": TARGET_PERIOD},
+        "dqn": {"target_period": TARGET_PERIOD, "penalty": "huber"},
         "iql": critic | {"expectile": 0.7, "beta": 3},
         "td3bc": critic | {"layer_norm": False, "alpha": 2.5},
         "cql": {"alpha": CQL_WEIGHT}
         | (
-            {"target_period": TARGET_PERIOD}
+            {"target_period": TARGET_PERIOD, "penalty": "huber"}
             if arrays["actions"].ndim == 1
             else critic | {"samples": CQL_SAMPLES}
         ),

@@ -29,9 +29,7 @@ class QSettings(ValueSettings, EnsembleConfig):
     # Huber's penalty takes rare large errors for outliers, and so can ignore every goal or crash in a log.
     penalty: Literal["squared", "huber"] = "squared"
     alpha: NonNegativeFloat = 0.0  # the weight of CQL's term
-    sparsity: NonNegativeFloat = (
-        0.0  # draws each observation's weights to 0, so that only useful ones keep any
-    )
+    sparsity: NonNegativeFloat = 0.0  # a group lasso, so that only useful observations keep any weight
     familiar_share: Fraction = 0.99  # of the log's states, whose disagreement lies within the limit
 
 

@@ -98,16 +98,7 @@ def train(
             notes = {"request": request, "versions": {name: version(name) for name in RECORDED_PACKAGES}}
             stack.enter_context(open_run(folder, identity, resolved.model_dump(mode="json"), notes))
             for name, whole in wholes.items():
-                read = LogSource.guess(whole if name else data, whole, env if isinstance(env, str) else None)
-                if (
-                    source
-                ):  # the command's options, and for one of several tasks, its own files and environment
-                    read = (
-                        LogSource(names=read.names, options=source.options | {"env": read.options.get("env")})
-                        if name
-                        else source
-                    )
-                LogRecord.of(whole, read, holdout).save(folder, name)
+                LogRecord.of(whole, _source(name, whole, data, env, source), holdout).save(folder, name)
             loop.metrics = stack.enter_context(closing(MetricsLog(folder, tensorboard)))
 
         def publish(step: int) -> None:
@@ -129,6 +120,14 @@ def _with_settings(data: Dataset, settings: Mapping[str, Any] | None) -> Dataset
         raise StitchError("Simulator settings need a simulator. Name it with --env.")
     traits(environment := configure(data.task.environment, settings))  # refuses a setting that it has not
     return replace(data, task=data.task.model_copy(update={"environment": environment}))
+
+
+def _source(task: str, log: Dataset, given: Any, env: object, command: LogSource | None) -> LogSource:
+    """How the log was read. One of several tasks has the command's options, but its own files and environment."""
+    own = LogSource.guess(log if task else given, log, env if isinstance(env, str) else None)
+    if command and task:
+        return LogSource(names=own.names, options=command.options | {"env": own.options.get("env")})
+    return command or own
 
 
 def _identity(logs: Mapping[str, Dataset]) -> dict[str, Any]:
