@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from stitchrl.policy.multitask import MultiTaskPolicy
     from stitchrl.policy.policy import Policy, load_policy
     from stitchrl.reporting.report import report
+    from stitchrl.studies.study import Study, study
+    from stitchrl.studies.table import study_table
     from stitchrl.training.train import train
 
 __all__ = [
@@ -29,6 +31,7 @@ __all__ = [
     "MultiTaskPolicy",
     "Policy",
     "StitchError",
+    "Study",
     "collect",
     "estimate",
     "evaluate",
@@ -38,6 +41,8 @@ __all__ = [
     "load_policy",
     "make_env",
     "report",
+    "study",
+    "study_table",
     "train",
 ]
 
@@ -49,6 +54,7 @@ _HOMES = {
     "Evaluation": "evaluation.evaluate",
     "MultiTaskPolicy": "policy.multitask",
     "Policy": "policy.policy",
+    "Study": "studies.study",
     "collect": "collection.collect",
     "estimate": "estimation.estimate",
     "evaluate": "evaluation.evaluate",
@@ -58,6 +64,8 @@ _HOMES = {
     "load_policy": "policy.policy",
     "make_env": "envs.make",
     "report": "reporting.report",
+    "study": "studies.study",
+    "study_table": "studies.table",
     "train": "training.train",
 }
 

@@ -10,7 +10,7 @@ from stitchrl.errors import StitchError
 
 app = App(name="stitchrl", help="Learn a decision policy from logs.", result_action="return_none")
 for order, name in enumerate(
-    ["demo", "inspect", "train", "evaluate", "estimate", "report", "export", "collect"]
+    ["demo", "inspect", "train", "evaluate", "estimate", "report", "export", "collect", "study"]
 ):
     app.command(getattr(import_module(f"stitchrl.cli.{name}"), name), sort_key=order)
 

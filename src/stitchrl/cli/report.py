@@ -25,7 +25,7 @@ def report(
     """Write one self-contained HTML page about runs, with the verdict first.
 
     Args:
-        runs: Runs' folders, policy files, or folders of runs such as a study's.
+        runs: Runs' folders, policy files, folders of runs, or studies' files or folders.
         out: The file to write.
         data: The log to judge every run on. May be repeated. By default, each run's own.
         env: A Gymnasium id. By default the one that a run remembers, if it is installed.

@@ -1,7 +1,7 @@
 """Filling the template. Jinja escapes every value, and the page has no scripts and loads nothing."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -12,6 +12,7 @@ from stitchrl.estimation.results import Interval
 from stitchrl.evaluation.driving import LABELS
 from stitchrl.reporting import charts
 from stitchrl.reporting.measure import Comparison
+from stitchrl.studies.table import Table
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def figure(value: float, signed: bool = False) -> str:
     return text.replace("-", "−")
 
 
-def render(comparisons: Sequence[Comparison], notes: Sequence[str]) -> str:
+def render(comparisons: Sequence[Comparison], notes: Sequence[str], tables: Mapping[str, Table]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("stitchrl.reporting", "."),
         autoescape=True,
@@ -53,6 +54,7 @@ def render(comparisons: Sequence[Comparison], notes: Sequence[str]) -> str:
     return environment.get_template("page.html.jinja").render(
         comparisons=comparisons,
         notes=notes,
+        tables=tables,
         charts=charts,
         Scale=Scale,
         joined=lambda traces, name: np.concatenate([trace[name] for trace in traces]),

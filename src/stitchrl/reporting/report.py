@@ -15,6 +15,7 @@ from stitchrl.reporting.measure import Comparison, Wishes
 from stitchrl.reporting.page import render
 from stitchrl.reporting.runs import Subject, subjects
 from stitchrl.settings import parse
+from stitchrl.studies.table import Table
 
 
 def report(
@@ -34,7 +35,7 @@ def report(
     """Write one self-contained HTML page, with the verdict first.
 
     Args:
-        runs: Runs' folders, folders of runs, or policies: one, a list, or a dict by name.
+        runs: Runs' folders, folders of runs, studies' files or folders, or policies: one, a list, or a dict by name.
         out: The file to write.
         data: The log to judge every run on. By default, each run's own.
         env: A Gymnasium id. By default the one that a run remembers, if it is installed.
@@ -49,14 +50,15 @@ def report(
     check_at_least(0, episodes=episodes, seed=seed)
     parse(FQESettings, settings, "estimate")
     notes: list[str] = []
-    found, path = subjects(runs, task, notes), output_file(out, ".html", ".htm")
+    tables: dict[str, Table] = {}
+    found, path = subjects(runs, task, notes, tables), output_file(out, ".html", ".htm")
     log = None if data is None else open_log({subject.name: subject.log for subject in found}, data)
     by_log: dict[str, list[Subject]] = defaultdict(list)
     for subject in found:
         by_log["" if log else subject.fingerprint or subject.name].append(subject)
 
     wishes = Wishes(log, env, episodes, estimate, clip, seed, quiet, settings)
-    page = render([Comparison(group, wishes) for group in by_log.values()], notes)
+    page = render([Comparison(group, wishes) for group in by_log.values()], notes, tables)
     with atomic(path) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")
     return path

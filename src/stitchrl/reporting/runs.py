@@ -10,6 +10,9 @@ from typing import Any
 from stitchrl.errors import StitchError
 from stitchrl.estimation.candidates import Run, Runs, by_name
 from stitchrl.policy.policy import POLICY_FILE, Policy, load_policies
+from stitchrl.studies.results import RESULTS_FILE, Result, read_results
+from stitchrl.studies.spec import output_folder, read_spec
+from stitchrl.studies.table import Table, study_table
 from stitchrl.training.logs import LogRecord, run_folder
 from stitchrl.training.metrics import METRICS_FILE
 from stitchrl.training.run import RUN_FILE, read_run
@@ -35,25 +38,49 @@ class Subject:
         return trained_on if isinstance(trained_on, str) else None
 
 
-def subjects(runs: Runs, task: str | None, notes: list[str]) -> list[Subject]:
-    """A folder of runs, such as a study's, stands for all that lie under it. A multi-task run gives one a task."""
+def subjects(runs: Runs, task: str | None, notes: list[str], tables: dict[str, Table]) -> list[Subject]:
+    """A study stands for its present runs, and any other folder for all under it. A multi-task run gives one a task.
+
+    Studies' tables are added to `tables`, and what is left out to `notes`.
+    """
     found: list[Subject] = []
-    for name, run in by_name(runs).items():
+    for name, run in (named := by_name(runs)).items():
         if isinstance(run, Policy):
             found.append(Subject(name, run.to("cpu"), run))
-        elif (path := Path(run).expanduser()).suffix == ".toml":
-            raise StitchError(f"{run} describes a study. Give the folder that holds its runs.")
+            continue
+        path, results = _as_study(Path(run).expanduser())
+        if results:
+            tables[name] = study_table(results)
+            titles = {
+                line.run: f"{line.method} on {line.log}, seed {line.seed}" for line in reversed(results)
+            }
+            start = f"{name}: " if len(named) > 1 else ""
+            folders = {start + titles[line.run]: path / line.run for line in results}
         elif not path.is_dir() or (path / POLICY_FILE).exists() or (path / RUN_FILE).exists():
             found += _open(name, path, task)
+            continue
         else:
-            for folder in sorted(file.parent for file in path.rglob(RUN_FILE)):
-                try:
-                    found += _open(str(Path(name, folder.relative_to(path))), folder, task)
-                except StitchError as error:  # one failed run must not hide a study's others
-                    notes.append(f"Left out: {error}")
+            inner = sorted(file.parent for file in path.rglob(RUN_FILE))
+            folders = {str(Path(name, folder.relative_to(path))): folder for folder in inner}
+        for title, folder in folders.items():
+            try:
+                found += _open(title, folder, task)
+            except StitchError as error:  # one failed run must not hide the others
+                notes.append(f"Left out: {error}")
     if not found:
-        raise StitchError(" ".join([f"There is no trained run in {', '.join(by_name(runs))}.", *notes[:1]]))
+        raise StitchError(" ".join([f"There is no trained run in {', '.join(named)}.", *notes[:1]]))
     return found
+
+
+def _as_study(path: Path) -> tuple[Path, list[Result]]:
+    """A study's folder and results, from its file or its folder. Any other path has no results."""
+    if path.suffix.lower() == ".toml" and not path.is_dir():
+        folder = output_folder(path, read_spec(path))
+        return folder, read_results(folder)
+    try:
+        return path, read_results(path / RESULTS_FILE)
+    except StitchError:
+        return path, []
 
 
 def _open(name: str, path: Path, task: str | None) -> Iterator[Subject]:

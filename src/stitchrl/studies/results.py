@@ -1,0 +1,85 @@
+"""The results file: JSON Lines that name no path outside the study's folder, so that it can be committed."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import ConfigDict, JsonValue, model_validator
+
+from stitchrl.errors import StitchError
+from stitchrl.files import atomic
+from stitchrl.spaces import Record
+
+FORMAT_VERSION = 1
+RESULTS_FILE = "results.jsonl"
+
+
+class Result(Record):
+    """One run, acting as one variant, in one task."""
+
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+    row: str
+    log: str
+    task: str = ""  # of a multi-task log
+    seed: int
+    status: Literal["done", "failed", "pending"] = "pending"
+    score: float | None = None  # normalised; None without reference returns
+    mean_return: float | None = None
+    train_seconds: float | None = None
+    updates: int
+    episodes: int
+    driving: dict[str, float] = {}
+    reference_returns: tuple[float, float] | None = None
+    method: str  # the row's label without its variant
+    algo: str
+    preset: str | None = None
+    settings: dict[str, JsonValue] = {}  # those that the file gave
+    acting: dict[str, JsonValue] = {}
+    baseline: bool = False
+    data: str  # the log's fingerprint
+    run: str  # its folder, within the study's
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def column(self) -> str:
+        return f"{self.log}: {self.task}" if self.task else self.log
+
+    @property
+    def value(self) -> float | None:
+        """What its table shows."""
+        return self.score if self.reference_returns else self.mean_return
+
+    @model_validator(mode="after")
+    def _done_has_a_value(self) -> Self:
+        if (self.status == "done") == (self.value is None):
+            raise ValueError("its status does not fit its numbers")
+        return self
+
+
+def write_results(folder: Path, results: Iterable[Result]) -> None:
+    with atomic(folder / RESULTS_FILE) as partial:
+        partial.write_bytes("".join(result.model_dump_json() + "\n" for result in results).encode())
+
+
+def read_results(path: Path) -> list[Result]:
+    """From the file, or from the folder that holds it."""
+    path = path / RESULTS_FILE if path.is_dir() else path
+    if not path.is_file():
+        raise StitchError(f"There are no results at {path}. Run `stitchrl study` first.")
+    results = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            fields = json.loads(line)
+            if fields["format_version"] <= FORMAT_VERSION:
+                results.append(Result.model_validate(fields))
+                continue
+        except (ValueError, KeyError, TypeError):
+            raise StitchError(f"{path}, line {number} is not a study's result.") from None
+        raise StitchError(f"{path} was written by a newer stitchrl. Upgrade to open it.")
+    if not results:
+        raise StitchError(f"{path} holds no results.")
+    return results
