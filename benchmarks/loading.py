@@ -54,35 +54,35 @@ def measure(python: str, setup: str, work: str, path: Path, repeats: int = 3) ->
     return min(json.loads(run.stdout.splitlines()[-1]) for run in runs)
 
 
-def walks(rng: np.random.Generator, width: int) -> np.ndarray:
+def walks(rng: np.random.Generator, width: int, rows: int) -> np.ndarray:
     """[E, LENGTH + 1, width]: a random walk for each episode."""
-    return rng.standard_normal((ROWS // LENGTH, LENGTH + 1, width), dtype=np.float32).cumsum(axis=1)
+    return rng.standard_normal((rows // LENGTH, LENGTH + 1, width), dtype=np.float32).cumsum(axis=1)
 
 
-def write_csv(path: Path, millions: int) -> None:
-    """25 columns: episode, time, 18 observations, 3 actions, reward and terminal."""
-    rng, step = np.random.default_rng(0), np.arange(ROWS)
+def write_csv(path: Path, pieces: int, rows: int = ROWS) -> None:
+    """`pieces` × `rows` rows of 25 columns: episode, time, 18 observations, 3 actions, reward and terminal."""
+    rng, step = np.random.default_rng(0), np.arange(rows)
     with path.open("wb") as file:
-        for million in range(millions):
-            observations = walks(rng, 18)[:, :-1].reshape(ROWS, -1)
-            columns = {"episode": (million * ROWS + step) // LENGTH, "time": step % LENGTH}
+        for piece in range(pieces):
+            observations = walks(rng, 18, rows)[:, :-1].reshape(rows, -1)
+            columns = {"episode": (piece * rows + step) // LENGTH, "time": step % LENGTH}
             columns |= {f"sensor_{index}": column for index, column in enumerate(observations.T)}
-            columns |= {f"action_{index}": rng.uniform(-1, 1, ROWS) for index in range(3)}
-            columns |= {"reward": rng.normal(size=ROWS), "terminal": 1 * (step % (2 * LENGTH) == LENGTH - 1)}
-            pl.DataFrame(columns).write_csv(file, include_header=million == 0, float_precision=5)
+            columns |= {f"action_{index}": rng.uniform(-1, 1, rows) for index in range(3)}
+            columns |= {"reward": rng.normal(size=rows), "terminal": 1 * (step % (2 * LENGTH) == LENGTH - 1)}
+            pl.DataFrame(columns).write_csv(file, include_header=piece == 0, float_precision=5)
 
 
-def write_d4rl(path: Path) -> None:
-    """The size, layout and compression of halfcheetah-medium-v2."""
+def write_d4rl(path: Path, rows: int = ROWS) -> None:
+    """The layout, compression and default size of halfcheetah-medium-v2."""
     rng = np.random.default_rng(0)
-    states = walks(rng, 17)
+    states = walks(rng, 17, rows)
     arrays = {
-        "observations": states[:, :-1].reshape(ROWS, -1),
-        "next_observations": states[:, 1:].reshape(ROWS, -1),
-        "actions": rng.uniform(-1, 1, (ROWS, 6)).astype(np.float32),
-        "rewards": rng.standard_normal(ROWS, dtype=np.float32),
-        "terminals": np.zeros(ROWS, dtype=bool),
-        "timeouts": np.arange(ROWS) % LENGTH == LENGTH - 1,
+        "observations": states[:, :-1].reshape(rows, -1),
+        "next_observations": states[:, 1:].reshape(rows, -1),
+        "actions": rng.uniform(-1, 1, (rows, 6)).astype(np.float32),
+        "rewards": rng.standard_normal(rows, dtype=np.float32),
+        "terminals": np.zeros(rows, dtype=bool),
+        "timeouts": np.arange(rows) % LENGTH == LENGTH - 1,
     }
     with h5py.File(path, "w") as file:
         for name, array in arrays.items():

@@ -17,65 +17,26 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+from equal import d3rlpy_config, d3rlpy_scalers, equal_settings
 
-LR, BATCH, TARGET_RATE, TARGET_PERIOD, CQL_WEIGHT, CQL_SAMPLES = 1e-3, 256, 0.005, 100, 1.0, 3
+BATCH = 256
 
 
-def train_ours(arrays, algo, seed, steps, width):
+def train_ours(arrays, algo, settings, seed, steps):
     from stitchrl import Dataset, train
 
     data = Dataset.from_arrays(**arrays)
-    critic = {"target_rate": TARGET_RATE, "actor_lr": LR}
-    settings = {
-        "bc": {},
-        "dqn": {"target_period": TARGET_PERIOD, "penalty": "huber"},
-        "iql": critic | {"expectile": 0.7, "beta": 3},
-        "td3bc": critic | {"layer_norm": False, "alpha": 2.5},
-        "cql": {"alpha": CQL_WEIGHT}
-        | (
-            {"target_period": TARGET_PERIOD, "penalty": "huber"}
-            if arrays["actions"].ndim == 1
-            else critic | {"samples": CQL_SAMPLES}
-        ),
-    }[algo] | {"hidden": (width, width), "batch_size": BATCH, "lr": LR, "schedule": "constant"}
     began = time.perf_counter()
     policy = train(data, algo, steps=steps, seed=seed, device="cpu", quiet=True, **settings)
     return time.perf_counter() - began, policy.start().act
 
 
-def train_d3rlpy(arrays, algo, seed, steps, width):
+def train_d3rlpy(arrays, algo, settings, seed, steps):
     import d3rlpy
     import torch._dynamo  # noqa: F401  (its optimisers import this on first use, which is not training)
-    from d3rlpy import algos, optimizers, preprocessing
 
     d3rlpy.seed(seed)
-    discrete, net = arrays["actions"].ndim == 1, d3rlpy.models.VectorEncoderFactory([width, width])
-    common = {"batch_size": BATCH, "observation_scaler": preprocessing.StandardObservationScaler()}
-    if not discrete:
-        common["action_scaler"] = preprocessing.MinMaxActionScaler()
-    if algo != "bc":
-        common["reward_scaler"] = preprocessing.MultiplyRewardScaler(
-            float(np.mean(arrays["rewards"] ** 2) ** -0.5)
-        )
-    single = common | {"learning_rate": LR, "encoder_factory": net}
-    twin = common | {"actor_learning_rate": LR, "critic_learning_rate": LR, "tau": TARGET_RATE}
-    twin |= {"actor_encoder_factory": net, "critic_encoder_factory": net}
-
-    if algo == "bc":
-        config = algos.DiscreteBCConfig(beta=0, **single) if discrete else algos.BCConfig(**single)
-    elif algo == "dqn":
-        config = algos.DQNConfig(target_update_interval=TARGET_PERIOD, **single)
-    elif algo == "iql":
-        cosine = optimizers.AdamFactory(lr_scheduler_factory=optimizers.CosineAnnealingLRFactory(steps))
-        config = algos.IQLConfig(value_encoder_factory=net, actor_optim_factory=cosine, **twin)
-    elif algo == "td3bc":
-        config = algos.TD3PlusBCConfig(**twin)
-    elif discrete:
-        config = algos.DiscreteCQLConfig(alpha=CQL_WEIGHT, target_update_interval=TARGET_PERIOD, **single)
-    else:
-        fixed = {"conservative_weight": CQL_WEIGHT, "alpha_learning_rate": 0, "n_action_samples": CQL_SAMPLES}
-        config = algos.CQLConfig(temp_learning_rate=LR, **fixed, **twin)
-
+    config = d3rlpy_config(algo, arrays["actions"].ndim == 1, settings, steps, **d3rlpy_scalers(algo, arrays))
     data, learner = d3rlpy.dataset.MDPDataset(**arrays), config.create()
     began = time.perf_counter()
     learner.fit(data, steps, steps, logger_adapter=d3rlpy.logging.NoopAdapterFactory(), show_progress=False)
@@ -95,7 +56,9 @@ def mean_return(act, env_id, episodes):
 def work(library, file, env, algo, seed, steps, width, episodes):
     """One run, in a process of its own."""
     train = train_ours if library == "stitchrl" else train_d3rlpy
-    seconds, act = train(dict(np.load(file)), algo, seed, steps, width)
+    arrays = dict(np.load(file))
+    settings = equal_settings(algo, arrays["actions"].ndim == 1, hidden=(width, width), batch_size=BATCH)
+    seconds, act = train(arrays, algo, settings, seed, steps)
     print(
         json.dumps(
             {"seconds": round(seconds, 2), "return": mean_return(act, env, episodes) if episodes else None}
