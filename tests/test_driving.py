@@ -163,3 +163,15 @@ def test_the_tutorials_handover(tmp_path, monkeypatch, capsys):
     stitchrl.train(log, steps=2, out="runs/highway")
     exec(script, names := {})
     assert capsys.readouterr().out.startswith("Telemetry(") and names["agent"].uncertainty.disagreement > 1
+
+
+@needs_metadrive
+def test_the_driver_gets_past_a_ramp_that_does_not_point_east():
+    """In MetaDrive 0.4.3 as released, this scenario's exit lays solid lines across the road."""
+    with stitchrl.make_env("MetaDrive-v0", traffic_density=0) as env:
+        env.reset(seed=29)
+        ended = False
+        while not ended:
+            _, _, terminated, truncated, info = env.step(env.get_wrapper_attr("driver_action")())
+            ended = terminated or truncated
+    assert info["driving"].arrived

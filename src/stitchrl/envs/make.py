@@ -48,7 +48,7 @@ def open_envs(
         environment = configure(_resolve(env, remembered), settings)
         overrides: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
         if workers is None and is_driving(environment.id):  # these cost far more than a policy
-            workers = min(_usable_cores(), MOST_DEFAULT_WORKERS)
+            workers = min(usable_cores(), MOST_DEFAULT_WORKERS)
         if environment.id == METADRIVE:
             count = min(count, workers or 1)
             overrides["held_out"] = environment.kwargs.get("held_out", held_out)
@@ -77,7 +77,7 @@ def first_action(space: gymnasium.Space[Any]) -> int:
     return int(space.start) if isinstance(space, gymnasium.spaces.Discrete) else 0
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 

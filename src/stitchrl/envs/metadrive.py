@@ -2,7 +2,11 @@
 
 import logging
 import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partialmethod
 from typing import Any
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
@@ -59,7 +63,8 @@ class MetaDrive(gymnasium.Env[NDArray[np.float32], Any]):
             self._start()
         config = self.simulator.config
         number = int(self.np_random.integers(2**31)) if seed is None else seed
-        observation, info = self.simulator.reset(config["start_seed"] + number % config["num_scenarios"])
+        with mended_ramps():
+            observation, info = self.simulator.reset(config["start_seed"] + number % config["num_scenarios"])
         self.driver = None
         return observation, self._report(info)
 
@@ -83,10 +88,10 @@ class MetaDrive(gymnasium.Env[NDArray[np.float32], Any]):
         self.started = False
 
     def driver_action(self) -> Any:
-        """What MetaDrive's IDM driver would do now. It steers by PID, so ask once at every step."""
-        from metadrive.policy.idm_policy import IDMPolicy
+        """What the built-in driver would do now."""
+        from stitchrl.envs.metadrive_driver import Driver
 
-        self.driver = self.driver or IDMPolicy(self.simulator.agent, self.simulator.current_seed)
+        self.driver = self.driver or Driver(self.simulator.agent, self.simulator.current_seed)
         controls, config = np.clip(self.driver.act(), -1, 1), self.simulator.config
         if not config["discrete_action"]:
             return controls.astype(np.float32)
@@ -100,14 +105,10 @@ class MetaDrive(gymnasium.Env[NDArray[np.float32], Any]):
 
         if engine_initialized():
             raise StitchError("MetaDrive allows one environment in each process. Close the other one first.")
-        pull = BaseEngine.__dict__["try_pull_asset"]
-        BaseEngine.try_pull_asset = staticmethod(
-            lambda: None
-        )  # physics, lidar and the top-down view need none
-        try:
+        with patch.object(
+            BaseEngine, "try_pull_asset"
+        ):  # physics, lidar and the top-down view need no assets
             self.simulator.lazy_init()
-        finally:
-            BaseEngine.try_pull_asset = pull
         self.started = True
 
     def _report(self, info: dict[str, Any]) -> dict[str, Any]:
@@ -122,3 +123,21 @@ class MetaDrive(gymnasium.Env[NDArray[np.float32], Any]):
             arrived=arrived,
         )
         return info | {"driving": telemetry}
+
+
+@contextmanager
+def mended_ramps() -> Iterator[None]:
+    """MetaDrive 0.4.3 points every ramp's taper east, which can lay solid lines across the whole road."""
+    from metadrive.component.pgblock.ramp import InRampOnStraight, OutRampOnStraight
+
+    def along_the_road(ramp: Any, build: Callable[..., Any], lane: Any, length: float) -> Any:
+        taper = build(ramp, lane, length)
+        taper.end = taper.start + length * lane.direction
+        taper.update_properties()
+        return taper
+
+    with ExitStack() as stack:
+        for kind in (InRampOnStraight, OutRampOnStraight):
+            mended = partialmethod(along_the_road, kind._get_merge_part)
+            stack.enter_context(patch.object(kind, "_get_merge_part", mended))
+        yield

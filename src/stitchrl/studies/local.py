@@ -10,18 +10,12 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 import cloudpickle  # type: ignore[import-untyped]
-import psutil
 
 from stitchrl.console import stderr
 from stitchrl.studies.job import Outcome, Run, noting, work
 from stitchrl.studies.logs import Tasks
 
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
-
-
-def usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 
 
 class LocalWorkers:

@@ -11,11 +11,12 @@ from filelock import FileLock, Timeout
 
 from stitchrl.console import stderr
 from stitchrl.device import choose_device
+from stitchrl.envs.make import usable_cores
 from stitchrl.errors import StitchError, check_at_least
 from stitchrl.files import atomic
 from stitchrl.studies.cluster import RayWorkers
 from stitchrl.studies.job import Outcome, Run, Workers
-from stitchrl.studies.local import LocalWorkers, usable_cores
+from stitchrl.studies.local import LocalWorkers
 from stitchrl.studies.plan import RUNS, Plan
 from stitchrl.studies.results import RESULTS_FILE, Result, read_results, write_results
 from stitchrl.studies.spec import blame
