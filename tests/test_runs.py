@@ -151,7 +151,8 @@ def test_the_optimiser_equals_pytorchs_adamw_with_clipping():
     )
     reference = torch.optim.AdamW(theirs.parameters(), lr=0.1, weight_decay=0.1)
     for step in range(10):
-        optimiser.minimise(ours(inputs).square().mean(), step)
+        optimiser.rate.fill_(optimiser.learning_rate(step))
+        optimiser.minimise(ours(inputs).square().mean())
         reference.zero_grad()
         theirs(inputs).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.8)

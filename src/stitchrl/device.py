@@ -30,6 +30,23 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def fast_products() -> Iterator[None]:
+    """Send float32 products to oneDNN, which on AMD processors is twice as fast as PyTorch's default, MKL.
+
+    PyTorch does that only when it may round to bfloat16. oneDNN takes that offer only with AMX, so without AMX
+    the products stay float32.
+    """
+    able, matmul = torch.cpu.get_capabilities(), torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = matmul.fp32_precision
+    if able.get("avx512_f") and not able.get("amx_bf16"):
+        matmul.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+@contextmanager
 def memory_errors() -> Iterator[None]:
     try:
         yield

@@ -33,6 +33,7 @@ class BC(Method):
     paper = dict(steps=1_000_000, lr=3e-4, schedule="constant")
     pixels: ClassVar[dict[str, Any] | None] = dict(steps=6_000, batch_size=64)
     looks_ahead = False
+    replayable = True
 
     def __init__(self, replay: Replay, settings: BCSettings) -> None:
         super().__init__(replay, settings)

@@ -59,6 +59,7 @@ class QLearning(Method):
         sparsity=0.03,
     )
     pixels = dict(steps=20_000, batch_size=64, lr=3e-4, hidden=(256,))
+    replayable = True
     Actor: type[QActor] = MeanActor
     settings: QSettings
     actor: QActor
@@ -74,7 +75,7 @@ class QLearning(Method):
         return [self.q_phase(self.actor.q)]
 
     def q_phase(self, trains: nn.Module) -> Phase:
-        def shrink(lr: float) -> None:
+        def shrink(lr: Tensor) -> None:
             self.actor.q.shrink_inputs(lr * self.settings.sparsity)
 
         return Phase(self.loss, [trains], after_step=shrink if self.settings.sparsity else None)

@@ -46,6 +46,7 @@ class DT(Method):
     pixels: ClassVar[dict[str, Any] | None] = SEQUENCE_PIXELS
     multitask: ClassVar[dict[str, Any] | None] = {}
     paper_pixels = dict(layers=6, heads=8, context=30, batch_size=128, lr=6e-4)
+    replayable = True
     actor: WindowedActor
 
     def __init__(self, replay: Replay, settings: DTSettings) -> None:

@@ -60,6 +60,7 @@ class EDT(Method):
         context=30,
         history="local",
     )
+    replayable = True
     settings: EDTSettings
     actor: ElasticActor
 

@@ -50,6 +50,7 @@ class IQL(Method):
     )
     pixels = dict(steps=6_000, batch_size=64)
     multitask = dict(hidden=(128, 128, 128))
+    replayable = True
     settings: IQLSettings
     actor: DirectActor
 

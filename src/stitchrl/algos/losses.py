@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stitchrl.policy.actor import forbid
 from stitchrl.training.replay import Batch
+from stitchrl.training.team import team
 
 Penalty = Callable[[Tensor, Tensor], Tensor]
 
@@ -45,7 +46,7 @@ def imitation(outputs: Tensor, actions: Tensor, allowed: Tensor | None) -> Tenso
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     check_same_shape(values, valid)
-    return (values * valid).sum() / valid.sum().clamp(min=1)
+    return (values * valid).sum() / team().mean(valid.sum(dtype=values.dtype)).clamp(min=1e-6)
 
 
 def taken(values: Tensor, actions: Tensor) -> Tensor:

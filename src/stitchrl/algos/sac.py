@@ -18,6 +18,7 @@ class SACSettings(CriticSettings, GaussianConfig):
 
 
 class SAC(Method):
+    replayable = True
     settings: SACSettings
     actor: GaussianActor
 

@@ -10,6 +10,7 @@ from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay
+from stitchrl.training.team import team
 
 
 class TD3Settings(CriticSettings, DirectConfig):
@@ -21,12 +22,13 @@ class TD3Settings(CriticSettings, DirectConfig):
 
 def relative_value(values: Tensor) -> Tensor:
     """Mean Q over mean |Q|, which frees the balance with imitation from the rewards' scale."""
-    return values.mean() / values.detach().abs().mean().clamp(min=1e-6)
+    return values.mean() / team().mean(values.detach().abs().mean()).clamp(min=1e-6)
 
 
 class TD3(Method):
     """Twin critics, a smoothed target action and a delayed actor. Each variant gives its own `actor_loss`."""
 
+    replayable = True
     settings: TD3Settings
 
     def __init__(self, replay: Replay, settings: TD3Settings) -> None:

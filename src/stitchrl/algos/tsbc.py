@@ -47,6 +47,7 @@ class TSBCSettings(BCSettings):
 class Model(Learner):
     """A model of the log's transitions, fitted to those whose next state is known."""
 
+    replayable = True
     settings: TSBCSettings
 
     def __init__(self, replay: Replay, settings: TSBCSettings) -> None:
@@ -172,6 +173,7 @@ class RewardGAN(Model):
 class ValueModel(Learner):
     """Twin values of the logged behaviour."""
 
+    replayable = True
     settings: TSBCSettings
 
     def __init__(self, replay: Replay, settings: TSBCSettings) -> None:

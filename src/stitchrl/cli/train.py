@@ -1,3 +1,4 @@
+import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated
@@ -66,4 +67,5 @@ def train(
         **keywords(settings, train),
     )
     origin = (next(iter(policy.values())) if isinstance(policy, Mapping) else policy).origin
-    stderr.print(f"Trained {origin.algo} for {origin.steps:,} updates. The policy is in {out}")
+    if os.environ.get("RANK", "0") == "0":  # torchrun's other processes keep quiet
+        stderr.print(f"Trained {origin.algo} for {origin.steps:,} updates. The policy is in {out}")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from stitchrl.nets.dropout import Dropout
 from stitchrl.nets.linear import Linear
 from stitchrl.settings import Config
 
@@ -39,7 +40,7 @@ class Block(nn.Module):
         width = config.width
         self.heads = config.heads
         self.pre_norm = config.pre_norm or config.pretrained is not None
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.query = Linear(width, width)
         self.keys_values: nn.Module = Linear(width, 2 * width)
         if self.pre_norm:  # callers pass plain tokens, so the first norm lives here

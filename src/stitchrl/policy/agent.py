@@ -7,8 +7,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from stitchrl import capture
 from stitchrl.errors import StitchError, check_at_least
 from stitchrl.policy.actor import Actor, Step
+from stitchrl.policy.captured import CapturedActor
 from stitchrl.policy.scaling import Scaling
 from stitchrl.policy.uncertainty import Uncertainty
 from stitchrl.spaces import DiscreteActions, Task, flags, numbers
@@ -31,6 +33,8 @@ class Agent:
         self._device = scaling.reward_gain.device
         self._random = np.random.default_rng(seed)
         self._time = np.zeros(batch, dtype=np.int64)
+        self._recorder = capture.recorder(self._device) if actor.replayable else None
+        self._captured: CapturedActor | None = None
         with self._device:
             self._last_actions = actor.blank_actions(batch)
             self.memory = actor.initial_memory(batch)
@@ -92,7 +96,7 @@ class Agent:
             allowed=None if masks is None else self._allowed(masks),
             noise=self._rows(self._random.random((self.batch, self._actor.noise_size), dtype=np.float32)),
         )
-        self._last_actions, self.memory = self._actor.act(step, self.memory)
+        self._last_actions, self.memory = self._actor_for(step).act(step, self.memory)
         self._time, self._stacks = time + 1, stacks
         actions = self._scaling.unscale_actions(self._last_actions)
         return self._task.actions.decode(actions.cpu().numpy())
@@ -109,6 +113,11 @@ class Agent:
         self._last_actions = self._last_actions[kept]
         self._stacks = None if self._stacks is None else self._stacks[kept]
         self.memory = {name: tensor[kept] for name, tensor in self.memory.items()}
+
+    def _actor_for(self, step: Step) -> Actor | CapturedActor:
+        if self._recorder and not (self._captured and self._captured.fits(step, self.memory)):
+            self._captured = CapturedActor(self._actor, step, self.memory, self._recorder)
+        return self._captured or self._actor
 
     def _rows(self, array: NDArray[Any], name: str = "observations") -> Tensor:
         if len(array) != self.batch:

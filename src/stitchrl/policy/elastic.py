@@ -58,6 +58,7 @@ class ElasticActor(Actor, kind="elastic"):
         "top_bins",
         "top_actions",
     )
+    replayable = True
     config: ElasticConfig
 
     def __init__(self, sizes: Sizes, config: ElasticConfig) -> None:

@@ -55,7 +55,7 @@ class QHeads(nn.Module):
         return outputs.transpose(0, 1) if self.independent else outputs.unflatten(1, (self.members, -1))
 
     @torch.no_grad()
-    def shrink_inputs(self, amount: float) -> None:
+    def shrink_inputs(self, amount: Tensor | float) -> None:
         """The group lasso's step: the root mean square of each input's weights falls by `amount`, to 0 at least."""
         weight = self.net.get_parameter("0.weight")  # [hidden, D], or [K, D, hidden]
         sizes = weight.square().mean(-1 if self.independent else 0, keepdim=True).sqrt()

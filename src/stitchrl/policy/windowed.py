@@ -20,6 +20,7 @@ class WindowedActor(Actor, kind="windowed"):
     Config = WindowedConfig
     adjustable = ("target_return", "top_actions")
     needs_rewards = True
+    replayable = True
     config: WindowedConfig
     best_return: Tensor
 

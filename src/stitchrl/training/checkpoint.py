@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import TypedDict, cast
 
 import torch
+from torch import Tensor
 
 from stitchrl.errors import StitchError
 from stitchrl.storage import read_tensors, write_tensors
+from stitchrl.training.team import team
 from stitchrl.training.update import Update
 
 
@@ -16,23 +18,34 @@ class Position(TypedDict):
 
 
 def save_checkpoint(path: Path, update: Update, position: Position) -> None:
-    tensors, device = (
-        update.state_dict() | {"random.cpu": torch.get_rng_state()},
-        update.learner.replay.device,
-    )
-    if device.type == "cuda":
-        tensors["random.cuda"] = torch.cuda.get_rng_state(device)
-    write_tensors(path, "checkpoint", position, tensors)
+    write_tensors(path, "checkpoint", position, update.state_dict() | _random_states(update))
 
 
 def load_checkpoint(path: Path, update: Update) -> Position:
     position, tensors = read_tensors(path, "checkpoint")
-    device, cuda_state = update.learner.replay.device, tensors.pop("random.cuda", None)
     try:
-        torch.set_rng_state(tensors.pop("random.cpu"))
+        _take_random_states(update, tensors)
         update.load_state_dict(tensors)
     except (KeyError, RuntimeError) as error:
         raise StitchError(f"{path} does not belong to this run: {error}") from error
+    return cast(Position, position)
+
+
+def follow_leader(update: Update, step: int) -> int:
+    """Give every process of a team the state of its leader, which alone has the checkpoint -> the step."""
+    states = _random_states(update)
+    team().copy_leaders([*update.state_dict().values(), *states.values()])
+    _take_random_states(update, states)
+    return team().gather(step)[0]
+
+
+def _random_states(update: Update) -> dict[str, Tensor]:
+    states, device = {"random.cpu": torch.get_rng_state()}, update.learner.replay.device
+    return states | ({"random.cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+
+
+def _take_random_states(update: Update, tensors: dict[str, Tensor]) -> None:
+    device, cuda_state = update.learner.replay.device, tensors.pop("random.cuda", None)
+    torch.set_rng_state(tensors.pop("random.cpu"))
     if device.type == "cuda" and cuda_state is not None:
         torch.cuda.set_rng_state(cuda_state, device)
-    return cast(Position, position)

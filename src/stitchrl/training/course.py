@@ -39,9 +39,10 @@ class Course:
             self._share_weights()
 
     def load_pretrained(self) -> None:
-        for net in self.methods[0].modules():
-            if isinstance(net, Transformer) and (source := getattr(self.settings, "pretrained", None)):
-                load_gpt2(net, source)
+        if source := getattr(self.settings, "pretrained", None):
+            for net in self.methods[0].modules():
+                if isinstance(net, Transformer):
+                    load_gpt2(net, source)
 
     def policy(self, step: int) -> Policy | MultiTaskPolicy:
         """The weights as they stand after `step` updates."""

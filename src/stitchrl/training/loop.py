@@ -7,17 +7,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import torch
 
 from stitchrl.console import progress_bar, stderr
+from stitchrl.device import fast_products
 from stitchrl.errors import StitchError
-from stitchrl.training.checkpoint import Position, load_checkpoint, save_checkpoint
+from stitchrl.training.checkpoint import Position, follow_leader, load_checkpoint, save_checkpoint
 from stitchrl.training.method import Learner
 from stitchrl.training.metrics import Means, MetricsLog
 from stitchrl.training.run import checkpoints
+from stitchrl.training.team import team
 from stitchrl.training.update import Update
 
 LOG_EVERY = 100  # updates
@@ -43,28 +44,36 @@ class Loop:
     def fit(self, stage: str, learner: Learner, publish: Callable[[int], None] = lambda step: None) -> None:
         """Train to `learner.settings.steps`. `publish(step)` saves the product, just before each checkpoint."""
         update, steps = Update(learner), learner.settings.steps
-        step = self._resume(stage, update)
+        step = follow_leader(update, self._resume(stage, update))
         self._reached.add(self._checkpoint(stage))
         if step >= steps:
             publish(step)
             return
         self.forget_later_stages()
-        means, timer, marks = Means(), SaveTimer(), milestones(steps)
-        with deferred_interrupt() as interrupt, progress_bar(stage, step, steps, self.quiet) as show:
-            while step < steps and not interrupt.is_set():
+        means, timer, marks, stopped = Means(), SaveTimer(), milestones(steps), False
+
+        def save() -> None:
+            self._save(stage, update, step, publish)
+
+        with (
+            deferred_interrupt() as interrupt,
+            progress_bar(stage, step, steps, self.quiet) as show,
+            fast_products(),
+        ):
+            while step < steps and not stopped:
                 means.add(update(step))
                 step += 1
                 show(step)
-                if step % LOG_EVERY == 0:
+                at_line = step % LOG_EVERY == 0
+                # A team must stop at one update, and asking at each would make a GPU wait.
+                stopped = (at_line or team().size == 1) and any(team().gather(interrupt.is_set()))
+                if at_line or stopped or step == steps:
                     self._log(stage, step, means.pop())
-                if step in marks:
-                    self._save(stage, update, step, publish)
-                # Only slow updates save between two lines of metrics.
-                delay = SLOW_SAVE_DELAY if step % LOG_EVERY else 0
-                timer.when_due(partial(self._save, stage, update, step, publish), delay)
-            self._log(stage, step, means.pop())
-            self._save(stage, update, step, publish)
-        if interrupt.is_set():
+                if stopped or step == steps or step in marks:
+                    save()
+                else:  # only slow updates save between two lines of metrics
+                    timer.when_due(save, 0 if at_line else SLOW_SAVE_DELAY)
+        if stopped or interrupt.is_set():
             if self.folder:
                 stderr.print(f"Stopped at update {step:,} and saved. The same command carries on from there.")
             raise KeyboardInterrupt

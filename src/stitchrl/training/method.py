@@ -74,7 +74,7 @@ class Phase:
     schedule: Schedule | None = None  # likewise
     period: int = 1  # runs once in this many updates
     betas: tuple[float, float] = (0.9, 0.999)
-    after_step: Callable[[float], None] | None = None  # is given that step's learning rate
+    after_step: Callable[[Tensor], None] | None = None  # is given that step's learning rate
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,8 @@ class Sync:
 
 class Learner(nn.Module):
     """Anything that the loop trains. All that changes in training must be in its parameters and buffers."""
+
+    replayable = False  # its update may be recorded once and replayed, on the terms of `capture.Captured`
 
     def __init__(self, replay: Replay, settings: Settings) -> None:
         super().__init__()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stitchrl.errors import require
 from stitchrl.training.method import Terms
+from stitchrl.training.team import team
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -25,7 +26,7 @@ class Means:
             self._terms[name].append(term)
 
     def pop(self) -> dict[str, float]:
-        means = {name: torch.stack(terms).mean().item() for name, terms in self._terms.items()}
+        means = {name: team().mean(torch.stack(terms).mean()).item() for name, terms in self._terms.items()}
         self._terms.clear()
         return means
 

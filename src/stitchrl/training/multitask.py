@@ -16,6 +16,7 @@ class MultiTask(Learner):
     def __init__(self, learners: Sequence[Learner], settings: Settings) -> None:
         super().__init__(learners[0].replay, settings)
         self.learners, self.tasks = learners, nn.ModuleList(learners)
+        self.replayable = all(learner.replayable for learner in learners)
 
     def sample(self) -> list[Any]:
         return [learner.sample() for learner in self.learners]

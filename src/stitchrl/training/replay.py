@@ -12,6 +12,7 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.errors import StitchError
 from stitchrl.policy.actor import Sizes
 from stitchrl.policy.scaling import Scaling
+from stitchrl.training.team import team
 
 
 class Batch(NamedTuple):
@@ -179,7 +180,7 @@ class Replay:
 
 
 def draw(rows: Tensor, size: int) -> Tensor:
-    return rows.index_select(0, torch.randint(len(rows), (size,), device=rows.device))
+    return rows.index_select(0, team().draw(len(rows), size, rows.device))
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, overload
@@ -25,6 +26,7 @@ from stitchrl.training.metrics import MetricsLog
 from stitchrl.training.registry import Algorithm, find
 from stitchrl.training.run import open_run, read_run, snapshot
 from stitchrl.training.tasks import load_tasks
+from stitchrl.training.team import team, teamed
 
 RECORDED_PACKAGES = ("stitchrl", "torch", "numpy")
 
@@ -77,20 +79,27 @@ def train(
     wholes = load_tasks(data, env, lambda log, own: load(log, env=own))
     wholes = {name: _with_settings(whole, env_settings) for name, whole in wholes.items()}
     logs = {name: hold_out(whole, holdout)[0] for name, whole in wholes.items()}
-    folder = None if out is None else Path(out).expanduser()
-    earlier = read_run(folder) if folder else None
-    request = {"algo": algo, "preset": preset, "settings": {key: str(settings[key]) for key in settings}}
-    algorithm, resolved = _resolve(list(logs.values()), earlier, request, settings, steps)
     if tensorboard:
         require("tensorboard", "tensorboard")
-        if not folder:
+        if out is None:
             raise StitchError("tensorboard=True needs a folder to write in. Give `out`.")
-    for whole in wholes.values():
-        check(whole)
 
-    target = choose_device(device)
-    with seeded(seed, target), memory_errors(), ExitStack() as stack:
-        course, loop = Course(algorithm, resolved, logs, target), Loop(folder, quiet=quiet)
+    with teamed(choose_device(device)) as target, seeded(seed, target), memory_errors(), ExitStack() as stack:
+        folder = Path(out).expanduser() if out is not None and team().leads else None
+        earlier = team().gather(read_run(folder) if folder else None)[0]
+        request = {"algo": algo, "preset": preset, "settings": {key: str(settings[key]) for key in settings}}
+        algorithm, resolved = _resolve(list(logs.values()), earlier, request, settings, steps)
+        for whole in wholes.values():
+            check(whole)
+        if team().size > 1:
+            team().check_same(
+                logs=_identity(logs), method=algorithm.name, seed=seed, settings=resolved.model_dump()
+            )
+
+        course, loop = (
+            Course(algorithm, resolved, logs, target),
+            Loop(folder, quiet=quiet or not team().leads),
+        )
         if not earlier:
             course.load_pretrained()
         if folder:
@@ -101,16 +110,18 @@ def train(
                 LogRecord.of(whole, _source(name, whole, data, env, source), holdout).save(folder, name)
             loop.metrics = stack.enter_context(closing(MetricsLog(folder, tensorboard)))
 
+        policy_at = lru_cache(maxsize=1)(course.policy)
+
         def publish(step: int) -> None:
             if folder:
-                (policy := course.policy(step)).save(folder)
+                (policy := policy_at(step)).save(folder)
                 if step in milestones(resolved.steps):
                     policy.save(snapshot(folder, step))
 
         for method in course.methods:
             method.prepare(loop.fit)
         loop.fit(MAIN_STAGE, course.learner, publish)
-        return course.policy(resolved.steps).to("cpu")
+        return policy_at(resolved.steps).to("cpu")
 
 
 def _with_settings(data: Dataset, settings: Mapping[str, Any] | None) -> Dataset:
@@ -148,14 +159,16 @@ def _resolve(
     steps: int | None,
 ) -> tuple[Algorithm, Settings]:
     """The method and all its settings. A repeated request gets its run's, though the defaults may have changed."""
-    algo = request["algo"]
+    algo, processes = request["algo"], team().size
     if earlier and earlier.get("request") == request:
-        algo, settings = earlier["identity"]["algo"], earlier["settings"]
+        algo, settings, processes = earlier["identity"]["algo"], earlier["settings"], 1
     elif earlier:
         settings = settings | {"steps": earlier["settings"]["steps"]}
     algorithm, *_ = [find(algo or default_algo(logs), data.task.actions.kind) for data in logs]
     overrides = settings | ({} if steps is None else {"steps": steps})
-    return algorithm, algorithm.resolve(request["preset"], overrides, [data.task for data in logs])
+    resolved = algorithm.resolve(request["preset"], overrides, [data.task for data in logs])
+    # A run records its whole batch, so that any number of processes can resume it.
+    return algorithm, resolved.model_copy(update={"batch_size": processes * resolved.batch_size})
 
 
 def default_algo(logs: Sequence[Dataset]) -> str:

@@ -1,12 +1,17 @@
 """One update of a learner: a batch, its phases' optimiser steps, then its target syncs."""
 
 import math
+from functools import partial
+from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from stitchrl import capture
 from stitchrl.training.method import Learner, Phase, Settings, Terms
+from stitchrl.training.team import team
 
 
 class Optimiser(nn.Module):
@@ -19,6 +24,8 @@ class Optimiser(nn.Module):
         self.means = self._state("mean", [torch.zeros_like(weight) for weight in self.weights])
         self.squares = self._state("square", [torch.zeros_like(weight) for weight in self.weights])
         self.counts = self._state("count", [weight.new_zeros(()) for weight in self.weights])
+        # A tensor, so that a replayed update reads the present one.
+        self.rate = torch.zeros((), device=self.weights[0].device if self.weights else None)
 
     def _state(self, name: str, tensors: list[Tensor]) -> list[Tensor]:
         for index, tensor in enumerate(tensors):
@@ -33,9 +40,10 @@ class Optimiser(nn.Module):
             warmup = min(warmup, settings.steps // 10)
         return rate * min(1, (step + 1) / (warmup + 1))
 
-    def minimise(self, loss: Tensor, step: int) -> None:
+    def minimise(self, loss: Tensor) -> None:
         # The fused kernel walks memory in order, so each gradient must be laid out as its weight is.
         gradients = [g.contiguous() for g in torch.autograd.grad(loss, self.weights, materialize_grads=True)]
+        gradients = team().means(gradients)
         with torch.no_grad():
             shrink = None
             if self.settings.clip:
@@ -52,13 +60,20 @@ class Optimiser(nn.Module):
                 amsgrad=False,
                 beta1=self.phase.betas[0],
                 beta2=self.phase.betas[1],
-                lr=self.learning_rate(step),
+                lr=self.rate,
                 weight_decay=self.settings.weight_decay,
                 eps=1e-8,
                 maximize=False,
             )
             if self.phase.after_step:
-                self.phase.after_step(self.learning_rate(step))
+                self.phase.after_step(self.rate)
+
+
+class Due(NamedTuple):
+    """Which of a learner's phases and syncs an update makes. On a GPU, each such set has its own graph."""
+
+    phases: tuple[bool, ...]
+    syncs: tuple[bool, ...]
 
 
 class Update(nn.Module):
@@ -72,19 +87,35 @@ class Update(nn.Module):
         self.syncs = [
             (sync, list(sync.target.parameters()), list(sync.online.parameters())) for sync in learner.syncs()
         ]
+        replayable = learner.replayable and team().size == 1
+        self.recorder = capture.recorder(learner.replay.device) if replayable else None
+        self.captured: dict[Due, capture.Captured[Terms]] = {}
 
     def forward(self, step: int) -> Terms:
         """Make update number `step`, counted from 0, and return the terms to log."""
+        for optimiser in self.optimisers:
+            optimiser.rate.fill_(optimiser.learning_rate(step))
+        due = Due(
+            tuple((step + 1) % optimiser.phase.period == 0 for optimiser in self.optimisers),
+            tuple((step + 1) % sync.period == 0 for sync, _, _ in self.syncs),
+        )
+        if not self.recorder:
+            return self.run(due)
+        if due not in self.captured:
+            self.captured[due] = capture.Captured(partial(self.run, due), self.recorder)
+        terms = self.captured[due]()
+        # The next replay overwrites them.
+        return dict(zip(terms, torch.stack([*terms.values()]), strict=True)) if terms else {}
+
+    def run(self, due: Due) -> Terms:
         batch = self.learner.sample()
         logged: Terms = {}
-        for optimiser in self.optimisers:
-            if (step + 1) % optimiser.phase.period == 0:
-                terms = optimiser.phase.loss(batch)
-                first, *others = (term for term in terms.values() if term.requires_grad)
-                optimiser.minimise(sum(others, first), step)
-                logged |= {name: term.detach() for name, term in terms.items()}
+        for optimiser in compress(self.optimisers, due.phases):
+            terms = optimiser.phase.loss(batch)
+            first, *others = (term for term in terms.values() if term.requires_grad)
+            optimiser.minimise(sum(others, first))
+            logged |= {name: term.detach() for name, term in terms.items()}
         with torch.no_grad():
-            for sync, target, online in self.syncs:
-                if (step + 1) % sync.period == 0:
-                    torch._foreach_lerp_([*target], [*online], sync.rate)
+            for sync, target, online in compress(self.syncs, due.syncs):
+                torch._foreach_lerp_([*target], [*online], sync.rate)
         return logged

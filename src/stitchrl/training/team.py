@@ -1,0 +1,97 @@
+"""Data parallelism: the processes that `torchrun` starts train one model together.
+
+They share one random state. Each draws the whole batch's indices and keeps its own share, so that together they
+make the update that one process would make on the whole batch.
+"""
+
+import atexit
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from stitchrl.errors import StitchError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    """Alone, every exchange gives back what it was given."""
+
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Only the leader reads and writes the run's folder, so machines need no shared disk."""
+        return self.rank == 0
+
+    def draw(self, limit: int, count: int, device: torch.device) -> Tensor:
+        """This process's share of `count` random indices below `limit`."""
+        if self.size == 1:
+            return torch.randint(limit, (count,), device=device)
+        return torch.randint(limit, (self.size, math.ceil(count / self.size)), device=device)[self.rank]
+
+    def mean(self, value: Tensor) -> Tensor:
+        return self.means([value])[0]
+
+    def means(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Over the processes, in one exchange, and without a gradient."""
+        if self.size == 1:
+            return tensors
+        flat = torch.cat([tensor.detach().flatten() for tensor in tensors]) / self.size
+        distributed.all_reduce(flat)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's, the leader's first."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def copy_leaders(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            distributed.broadcast(tensor, 0)
+
+    def check_same(self, **parts: object) -> None:
+        for name, part in parts.items():
+            if any(other != part for other in self.gather(part)):
+                raise StitchError(
+                    f"Under torchrun the processes train one model, but they differ in their {name}. "
+                    "For separate runs, use `stitchrl study`."
+                )
+
+
+_ALONE = Team()
+_TEAM = ContextVar("team", default=_ALONE)
+
+
+def team() -> Team:
+    return _TEAM.get()
+
+
+@contextmanager
+def teamed(device: torch.device) -> Iterator[torch.device]:
+    """Join torchrun's other processes, if there are any, and yield this one's device."""
+    if not distributed.is_torchelastic_launched() or int(os.environ["WORLD_SIZE"]) == 1:
+        yield device
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    if not distributed.is_initialized():  # it stays, since a group cannot reliably be made twice
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(distributed.destroy_process_group)
+    token = _TEAM.set(Team(distributed.get_rank(), distributed.get_world_size()))
+    try:
+        yield device
+    finally:
+        _TEAM.reset(token)
