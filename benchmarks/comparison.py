@@ -1,6 +1,6 @@
 """AEM beside its baselines, and without each of its three improvements.
 
-    python benchmarks/comparison.py run LOG [--env ID] [--share 0.1] [--episodes N] [--seeds 0 1 2] [--only NAME...]
+    python benchmarks/comparison.py run LOG... [--env ID] [--share 0.1] [--episodes N] [--seeds 0 1 2] [--only NAME...]
     python benchmarks/comparison.py table
 
 `run` appends a line for each training run to results/comparison.jsonl, and skips those that are there.
@@ -29,6 +29,7 @@ METHODS = {
     "DQN": ("dqn", {}),
     "CQL": ("cql", {}),
     "BC": ("bc", {"steps": 5000}),
+    "BC of the best fifth": ("bc", {"steps": 5000, "top_percent": 20}),
     "EDT": ("edt", {"steps": 2500}),
 }
 ABLATIONS = {
@@ -51,7 +52,7 @@ def rows():
 
 
 def run(given):
-    whole = stitchrl.load(given.log, env=given.env)
+    whole = stitchrl.load(given.logs, env=given.env)
     env = whole.task.environment.id
     log = env if given.share == 1 else f"{env}, {given.share:.0%}"
     done = {(row["log"], row["method"], row["seed"]) for row in rows()}
@@ -111,7 +112,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("command", choices=["run", "table"])
-    parser.add_argument("log", nargs="?")
+    parser.add_argument("logs", nargs="*")
     parser.add_argument("--env")
     parser.add_argument("--share", type=float, default=1, help="of the episodes, drawn anew for each seed")
     parser.add_argument("--episodes", type=int, default=100)

@@ -28,6 +28,7 @@ class BCQ(QLearning):
         target_rate=0.005,
     )
     driving = dict(ONE_HEAD_DRIVING, alpha=0.0)
+    steering = dict(favour_best=True)
     Actor = ConstrainedActor
     settings: BCQSettings
     actor: ConstrainedActor

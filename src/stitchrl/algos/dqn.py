@@ -15,6 +15,7 @@ from stitchrl.settings import Fraction
 from stitchrl.training.method import Method, Phase, Sync, Terms, ValueSettings, frozen_copy
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay, in_chunks
+from stitchrl.training.returns import favoured_transitions
 
 QActor = MeanActor | ConstrainedActor
 CALIBRATION_STATES = 10_000
@@ -29,6 +30,7 @@ class QSettings(ValueSettings, EnsembleConfig):
     # Huber's penalty takes rare large errors for outliers, and so can ignore every goal or crash in a log.
     penalty: Literal["squared", "huber"] = "squared"
     alpha: NonNegativeFloat = 0.0  # the weight of CQL's term
+    favour_best: bool = False  # draw steps more often, the higher their episode's return
     sparsity: NonNegativeFloat = 0.0  # a group lasso, so that only useful observations keep any weight
     familiar_share: Fraction = 0.99  # of the log's states, whose disagreement lies within the limit
 
@@ -58,6 +60,8 @@ class QLearning(Method):
         alpha=1.0,
         sparsity=0.03,
     )
+    # A tenth of a second of steering changes a value by less than its error, so lean on the best trips.
+    steering = dict(alpha=12.0, favour_best=True)
     pixels = dict(steps=20_000, batch_size=64, lr=3e-4, hidden=(256,))
     replayable = True
     Actor: type[QActor] = MeanActor
@@ -70,6 +74,10 @@ class QLearning(Method):
         self.actor = self.Actor(replay.sizes, settings)  # type: ignore[arg-type]
         self.target = frozen_copy(self.actor.q)
         self.penalty = huber if settings.penalty == "huber" else squared
+        self.rows = favoured_transitions(replay) if settings.favour_best else None
+
+    def sample(self) -> Batch:
+        return self.replay.sample(self.settings.batch_size, self.rows)
 
     def phases(self) -> list[Phase]:
         return [self.q_phase(self.actor.q)]
@@ -150,3 +158,4 @@ class Ensemble(QLearning):
 @register("dqn", DQNSettings, "discrete")
 class DQN(Ensemble):
     driving = dict(ONE_HEAD_DRIVING, alpha=0.0)  # with that term it would be CQL
+    steering = dict(favour_best=True)

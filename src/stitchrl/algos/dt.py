@@ -23,7 +23,8 @@ class SequenceSettings(Settings):
     clip: PositiveFloat | None = 0.25
 
 
-SEQUENCE_PIXELS = dict(steps=6_000, batch_size=24, context=4, layers=2, width=128, lr=1e-3)
+SEQUENCE_MULTITASK = dict(width=96, heads=3)
+SEQUENCE_PIXELS = dict(steps=6_000, batch_size=24, context=4, layers=2, width=128, heads=2, lr=1e-3)
 
 
 class DTSettings(SequenceSettings, WindowedConfig):
@@ -44,7 +45,7 @@ class DT(Method):
         warmup=10_000,
     )
     pixels: ClassVar[dict[str, Any] | None] = SEQUENCE_PIXELS
-    multitask: ClassVar[dict[str, Any] | None] = {}
+    multitask: ClassVar[dict[str, Any] | None] = SEQUENCE_MULTITASK
     paper_pixels = dict(layers=6, heads=8, context=30, batch_size=128, lr=6e-4)
     replayable = True
     actor: WindowedActor

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import nn
 
-from stitchrl.algos.dt import SEQUENCE_PIXELS, SequenceSettings
+from stitchrl.algos.dt import SEQUENCE_MULTITASK, SEQUENCE_PIXELS, SequenceSettings
 from stitchrl.algos.losses import cross_entropy, expectile, imitation, masked_mean, squared
 from stitchrl.policy.elastic import ElasticActor, ElasticConfig
 from stitchrl.policy.returns import to_bins
@@ -48,7 +48,7 @@ class EDT(Method):
         expectile=0.99,
     )
     pixels = dict(SEQUENCE_PIXELS, search_step=1, observation_weight=0.1)
-    multitask = {}
+    multitask = SEQUENCE_MULTITASK
     paper_pixels = dict(
         encoder="drq",
         features=768,

@@ -11,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 
 from stitchrl.console import progress_bar, stderr
+from stitchrl.device import fast_products
 from stitchrl.envs.fleet import Fleet, MakeEnv
 from stitchrl.envs.make import first_action, open_envs, step_limit
 from stitchrl.envs.play import play
@@ -144,6 +145,7 @@ def evaluate(
     with ExitStack() as stack:
         environment, envs = stack.enter_context(open_fleet(min(parallel, episodes)))
         show = stack.enter_context(progress_bar("evaluate", 0, episodes, quiet))
+        stack.enter_context(fast_products())
         for first in range(0, episodes, envs.count):
             seeds = all_seeds[first : first + envs.count]
             agent, limit = start(envs, seeds)

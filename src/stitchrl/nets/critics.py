@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from stitchrl.nets.mlp import mlp
 
+CHUNK = 1024  # rows whose activations stay in a CPU's cache, and need no fresh pages from the system
+
 
 class Critics(nn.Module):
     """Twin critics in one batched product: [..., D], [..., A] -> [2, ...]. The leading axes broadcast."""
@@ -20,4 +22,7 @@ class Critics(nn.Module):
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
         leading = actions.shape[:-1]
         pairs = torch.cat([observations.expand(*leading, -1), actions], -1)
-        return self.net(pairs.flatten(0, -2)).view(2, *leading)
+        rows = pairs.flatten(0, -2)
+        if rows.is_cpu and len(rows) > CHUNK:
+            return torch.cat([self.net(chunk) for chunk in rows.split(CHUNK)], 1).view(2, *leading)
+        return self.net(rows).view(2, *leading)

@@ -65,8 +65,8 @@ class Block(nn.Module):
     def _attend(self, queries: Tensor, keys_values: Tensor, visible: Tensor) -> Tensor:
         queries = queries.unflatten(-1, (self.heads, -1)).transpose(1, 2)
         keys, values = keys_values.unflatten(-1, (2 * self.heads, -1)).transpose(1, 2).chunk(2, dim=1)
-        if self.training and queries.is_cpu:
-            # On windows this short, the CPU's fused kernel has a far slower backward pass in bfloat16.
+        if queries.is_cpu and (self.training or queries.shape[-2] > 2):
+            # On windows this short, the CPU's fused kernel pays only for the streaming search's few tokens.
             scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
             scores = scores + torch.where(visible, 0, -torch.inf).to(scores.dtype)
             attended = self.dropout(scores.softmax(-1)) @ values
@@ -98,8 +98,8 @@ class Transformer(nn.Module):
         """Values [..., X] of one kind of token at timesteps [...] -> [..., W]."""
         return self.norm(kind(values) + self.timestep(timesteps.clamp(0, self.timestep.num_embeddings - 1)))
 
-    def forward(self, tokens: Tensor, visible: Tensor, outputs: int) -> Tensor:
-        """[B, N, W] -> the last `outputs` tokens' results, [B, outputs, W].
+    def forward(self, tokens: Tensor, visible: Tensor, outputs: int | Tensor) -> Tensor:
+        """[B, N, W] -> the last `outputs` tokens' results, [B, outputs, W]. Given places [B], those tokens', [B, 1, W].
 
         `visible` is [N, P] or [B, 1, N, P]: only the first P tokens can be attended to.
         """
@@ -111,9 +111,15 @@ class Transformer(nn.Module):
                 assert isinstance(block, Block)
                 keys_values = block.keys_values(tokens[:, : visible.shape[-1]].contiguous())
                 if block is self.blocks[-1]:
-                    tokens, visible = tokens[:, -outputs:].contiguous(), visible[..., -outputs:, :]
+                    tokens, visible = _trim(tokens, visible, outputs)
                 tokens = block(tokens, keys_values, visible)
         return tokens.float()
+
+
+def _trim(tokens: Tensor, visible: Tensor, outputs: int | Tensor) -> tuple[Tensor, Tensor]:
+    if isinstance(outputs, int):
+        return tokens[:, -outputs:].contiguous(), visible[..., -outputs:, :]
+    return tokens.take_along_dim(outputs[:, None, None], 1), visible[outputs][:, None, None]
 
 
 @cache

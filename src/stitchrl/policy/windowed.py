@@ -35,10 +35,18 @@ class WindowedActor(Actor, kind="windowed"):
     def noise_size(self) -> int:  # type: ignore[override]
         return int(bool(self.config.top_actions))
 
-    def forward(self, to_go: Tensor, observations: Tensor, actions: Tensor, timesteps: Tensor) -> Tensor:
+    def forward(
+        self,
+        to_go: Tensor,
+        observations: Tensor,
+        actions: Tensor,
+        timesteps: Tensor,
+        at: Tensor | None = None,
+    ) -> Tensor:
         """Windows [B, T, ...] in the order return, observation, action -> action outputs [B, T, A].
 
-        Padding goes at the end, where the causal mask hides it from every real step.
+        Padding goes at the end, where the causal mask hides it from every real step. With `at` [B], only that
+        step of each window is worked out, [B, 1, A].
         """
         net, length = self.transformer, timesteps.shape[1]
         tokens = [
@@ -47,7 +55,8 @@ class WindowedActor(Actor, kind="windowed"):
             net.embed(net.observation, observations, timesteps),
         ]
         visible = causal_mask(length, timesteps.device)
-        return self.action_head(net(torch.cat(tokens, 1), visible, outputs=length))
+        outputs = length if at is None else 2 * length - 1 + at
+        return self.action_head(net(torch.cat(tokens, 1), visible, outputs))
 
     def initial_memory(self, batch: int) -> Memory:
         length = self.transformer.context
@@ -69,5 +78,5 @@ class WindowedActor(Actor, kind="windowed"):
         first = (time + 1 - length).clamp(min=0)
         timesteps = first[:, None] + torch.arange(length, device=time.device)
         window = {name: ring[episodes[:, None], timesteps % length] for name, ring in memory.items()}
-        outputs = self(**window, timesteps=timesteps)
-        return self.sample(outputs[episodes, time - first], step), memory
+        outputs = self(**window, timesteps=timesteps, at=time - first)
+        return self.sample(outputs[:, 0], step), memory

@@ -123,6 +123,7 @@ class Method(Learner):
     pixels: ClassVar[Mapping[str, Any] | None] = None
     multitask: ClassVar[Mapping[str, Any] | None] = None
     driving: ClassVar[Mapping[str, Any]] = {}  # changes for a driving log
+    steering: ClassVar[Mapping[str, Any]] = {}  # changes to `driving` where the actions are the controls
     paper_pixels: ClassVar[Mapping[str, Any]] = {}  # changes to `paper` for images
     looks_ahead: ClassVar[bool] = True  # reads a transition's next observation
     actor: Actor

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import create_model
 
-from stitchrl.envs.simulators import is_driving
+from stitchrl.envs.simulators import METADRIVE, is_driving
 from stitchrl.errors import StitchError, choices
 from stitchrl.settings import parse
 from stitchrl.spaces import Task
@@ -30,14 +30,17 @@ class Algorithm:
 
     def resolve(self, preset: str | None, overrides: dict[str, Any], tasks: Sequence[Task] = ()) -> Settings:
         """Our defaults for these tasks, or the preset, and then the overrides."""
-        presets = [name for name in ("paper", "driving") if getattr(self.method, name)]
+        presets = [name for name in ("paper", "driving", "steering") if getattr(self.method, name)]
         if preset is not None and preset not in presets:
-            has = " and ".join(map(repr, presets)) if len(presets) != 1 else f"only {presets[0]!r}"
+            has = ", ".join(map(repr, presets)) if len(presets) != 1 else f"only {presets[0]!r}"
             raise StitchError(f"{self.name} has no preset {preset!r}; it has {has or 'none'}.")
         method, kind, images = self.method, self.settings, any(task.has_images for task in tasks)
         ours: dict[str, Any] = {}
-        if preset == "driving" or any(task.environment and is_driving(task.environment.id) for task in tasks):
+        simulators = [task.environment.id for task in tasks if task.environment]
+        if preset in ("driving", "steering") or any(map(is_driving, simulators)):
             ours |= method.driving
+        if preset == "steering" or (preset is None and METADRIVE in simulators):
+            ours |= method.steering
         if len(tasks) > 1:
             ours |= self._defaults("multitask", "several tasks at once")
         if images:
@@ -48,6 +51,8 @@ class Algorithm:
         if len(tasks) > 1:
             single = ours.get("batch_size", kind.model_fields["batch_size"].default)
             ours["batch_size"] = single * min(len(tasks), MOST_BATCHES)
+        if "width" in overrides:  # our heads may not divide it
+            ours.pop("heads", None)
         values = {**method.paper, **(method.paper_pixels if images else {})} if preset == "paper" else ours
         if images and all(task.is_atari for task in tasks):
             values |= {key: value for key, value in ATARI.items() if key in kind.model_fields}

@@ -27,6 +27,23 @@ def returns_to_go(
     ).float()
 
 
+def favoured_transitions(replay: Replay) -> Tensor | None:
+    """Rows to draw from, each repeated 0 to 8 times, by the square of its episode's return on a scale of 0 to 1.
+
+    That scale runs from the worst twentieth of the steps to the best, so that no outlier sets it. None where the
+    returns do not differ.
+    """
+    rows = replay.transitions
+    if not (replay.sequential and len(rows)):
+        return None
+    returns = returns_to_go(replay)[rows - replay.timesteps[rows]]
+    low, high = returns.sort().values[[len(rows) // 20, -1 - len(rows) // 20]]
+    if low == high:
+        return None
+    heights = (returns.clamp(low, high) - low) / (high - low)
+    return rows.repeat_interleave((8 * heights.square()).round().long())
+
+
 def _steps_to_live(replay: Replay) -> Tensor:
     rows = torch.arange(len(replay.continues), device=replay.device)
     next_losses = torch.where(replay.continues == 0, rows, len(rows)).flip(0).cummin(0).values.flip(0)

@@ -16,8 +16,8 @@ RUN_FILE = "run.json"
 _LOCK_FILE = ".lock"
 _LEFTOVERS = ".*.partial"
 # What the methods with a `target_period` or a `kl_weight` did, before it became a setting with another default.
-_FIXED_IN_VERSION_1: dict[str, dict[str, Any]] = {
-    "target_period": {"penalty": "huber", "alpha": 0, "sparsity": 0},
+_ONCE_FIXED: dict[str, dict[str, Any]] = {
+    "target_period": {"penalty": "huber", "alpha": 0, "sparsity": 0, "favour_best": False},
     "kl_weight": {"even_share": 0},
 }
 
@@ -46,10 +46,9 @@ def read_run(folder: Path) -> dict[str, Any] | None:
         record["settings"]["steps"], record["identity"].keys()
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         raise StitchError(f"{path} is not a stitchrl run's record. Choose another --out.") from None
-    if record["format_version"] == 1:
-        for sign, fixed in _FIXED_IN_VERSION_1.items():
-            if sign in record["settings"]:
-                record["settings"] = fixed | record["settings"]
+    for sign, fixed in _ONCE_FIXED.items():
+        if sign in record["settings"]:
+            record["settings"] = fixed | record["settings"]
     return record if checkpoints(folder) else None
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from stitchrl import capture
 from stitchrl.training.method import Learner, Phase, Settings, Terms
@@ -48,22 +47,22 @@ class Optimiser(nn.Module):
             shrink = None
             if self.settings.clip:
                 shrink = (nn.utils.get_total_norm(gradients, foreach=True) / self.settings.clip).clamp(min=1)
-            adamw(
+            torch._foreach_add_([*self.counts], 1)
+            torch._fused_adamw_(
                 self.weights,
                 gradients,
                 self.means,
                 self.squares,
                 [],
                 self.counts,
-                fused=True,
-                grad_scale=shrink,
-                amsgrad=False,
+                lr=self.rate,
                 beta1=self.phase.betas[0],
                 beta2=self.phase.betas[1],
-                lr=self.rate,
                 weight_decay=self.settings.weight_decay,
                 eps=1e-8,
+                amsgrad=False,
                 maximize=False,
+                grad_scale=shrink,
             )
             if self.phase.after_step:
                 self.phase.after_step(self.rate)
