@@ -10,7 +10,7 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 from scipy.stats import binomtest
-from tasks import small
+from tasks import small, valve_log
 
 import stitchrl
 from stitchrl.cli import main
@@ -18,6 +18,8 @@ from stitchrl.envs.make import open_envs
 from stitchrl.envs.telemetry import Telemetry
 from stitchrl.evaluation.driving import driving_metrics, summarise
 from stitchrl.evaluation.statistics import share_interval
+from stitchrl.spaces import Environment
+from stitchrl.training.registry import find
 
 needs_metadrive = pytest.mark.skipif(
     sys.version_info >= (3, 12) and not find_spec("metadrive"), reason="MetaDrive needs Python 3.11"
@@ -175,3 +177,19 @@ def test_the_driver_gets_past_a_ramp_that_does_not_point_east():
             _, _, terminated, truncated, info = env.step(env.get_wrapper_attr("driver_action")())
             ended = terminated or truncated
     assert info["driving"].arrived
+
+
+@pytest.mark.parametrize(
+    ("env", "preset", "alpha", "favour_best"),
+    [
+        ("highway-fast-v0", None, 1, False),
+        ("MetaDrive-v0", None, 12, True),
+        ("MetaDrive-v0", "driving", 1, False),
+        ("CartPole-v1", "steering", 12, True),
+        ("CartPole-v1", None, 0, False),
+    ],
+)
+def test_the_simulator_or_the_preset_picks_the_driving_defaults(env, preset, alpha, favour_best):
+    task = valve_log("discrete").task.model_copy(update={"environment": Environment(id=env)})
+    settings = find("aem", "discrete").resolve(preset, {}, [task])
+    assert (settings.alpha, settings.favour_best) == (alpha, favour_best)

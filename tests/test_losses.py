@@ -9,7 +9,7 @@ from torch import nn, tensor
 from torch.testing import assert_close
 
 import stitchrl
-from stitchrl.algos import aem, cql, iql, losses, qdt, qrdqn, rem, tsbc
+from stitchrl.algos import aac, aem, cql, iql, losses, qdt, qrdqn, rem, tsbc
 from stitchrl.policy.actor import Sizes
 from stitchrl.policy.ensemble import EnsembleConfig, QHeads
 from stitchrl.training.course import build
@@ -318,3 +318,36 @@ def test_a_stitched_episode_follows_its_jumps_up_to_the_horizon():
     cut = log.rearranged(rows, lengths, log.actions[rows], log.rewards[rows], next_rows)
     assert cut.observations.equal(log.observations[[0, 1, 0, 1]])
     assert cut.continues[:3].tolist() == [1, 1, 1]
+
+
+def test_pessimism_of_1_makes_two_members_mean_their_minimum():
+    assert_close(aac.lowered(tensor([[1.0, 5.0], [2.0, 2.0]]), 1), tensor([[-1.0, 3.0], [2.0, 2.0]]))
+
+
+def test_guidance_climbs_the_value_and_imitates_the_better_logged_actions():
+    values = tensor([[1.0, 5.0], [-3.0, -3.0], [9.0, 9.0]], requires_grad=True)  # the minima are 1 and -3
+    logged = tensor(
+        [[3.0, 5.0], [-4.0, -4.0], [99.0, 99.0]]
+    )  # advantages of 3 and -1: deviations of 1 and -1
+    config = aac.GuidanceConfig(focus=LOG2, value_weight=4, pessimism=1)
+    terms = aac.guided(values, logged, tensor([1.0, 6.0, 99.0]), tensor([True, True, False]), config)
+    assert_close(terms["action"], tensor((1.6 * 1 + 0.4 * 6) / 2))  # 2 and 1/2, over their mean
+    assert_close(terms["guidance"], tensor(-4 * -1 / 2))
+    assert_close(torch.autograd.grad(terms["guidance"], values)[0], tensor([[-1, 0], [-0.5, -0.5], [0, 0]]))
+
+
+def test_aacs_backups_are_each_members_own_and_weighted_by_attention():
+    learner = method(
+        "aac", backup_steps=2, discount=0.5, pessimism=0.5, even_share=0.5, reward_scaling="none"
+    )
+    learner.critic, learner.target, learner.attention = gives([3, 6]), gives([2, 10]), gives([0, LOG3])
+    batch = learner.lookahead.extend(learner.replay.gather(tensor([0])))
+    # The next values are 2 - 2 and 10 - 2, so the targets are 1 + 2 / 2 + [0, 8] / 4. The weights are 3/8 and 5/8.
+    assert_close(learner.critic_loss(batch)["bellman"], tensor(3 / 8 * 1**2 + 5 / 8 * 2**2))
+
+
+def test_a_discrete_policy_is_worth_its_allowed_actions_mean():
+    critic = aac.Critic(Sizes(observations=1, actions=3, discrete=True, horizon=1), (4,), members=2)
+    critic.net = gives([[0.1, 0.5, 9]], [[0.2, 0.2, 9]])
+    values = critic.expected(torch.zeros(1, 1), tensor([[0, LOG3, 5]]), tensor([[True, True, False]]))
+    assert_close(values, aac.VALUE_SCALE * tensor([[0.4, 0.2]]))

@@ -22,7 +22,7 @@ IMITATORS = {"bc", "tsbc"}
 def long_enough(algo, kind, **settings):
     if algo in ("cql", "s4rl") and kind == "continuous":
         settings["alpha"] = 0.1  # half of the log is one exact action, which the default would cling to
-    return small(algo, kind, steps=2500, lr=3e-3, **settings)
+    return small(algo, kind, steps=700 if algo == "qedt" else 2500, lr=3e-3, **settings)
 
 
 @every_method
@@ -96,7 +96,7 @@ def test_the_rewards_unit_does_not_matter(algo, kind):
     )
 
 
-@every_method
+@pytest.mark.parametrize(("algo", "kind"), [names for names in METHODS if names[0] not in ("aac", "qedt")])
 def test_the_paper_preset_makes_updates(algo, kind, tmp_path):
     stages = {"qdt": {"critic_steps": 2}, "tsbc": {"model_steps": 5, "value_steps": 2}}.get(algo, {})
     data = valve_log(kind, steps=90)

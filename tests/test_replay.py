@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from stitchrl import Dataset
 from stitchrl.policy.scaling import Scaling
 from stitchrl.spaces import DiscreteActions, Observations, Task
+from stitchrl.training.lookahead import Lookahead
 from stitchrl.training.replay import Episodes, Replay
-from stitchrl.training.returns import returns_to_go
+from stitchrl.training.returns import favoured_transitions, returns_to_go
 from stitchrl.training.windows import Windows
 
 TASK = Task(observations=Observations(shape=(2,)), actions=DiscreteActions(labels=(0, 1)))
@@ -80,3 +81,35 @@ def test_returns_to_go_equal_a_plain_sum(episodes, discount):
         expected += [sum(r * discount**k for k, r in enumerate(whole[t:])) for t in range(len(rewards))]
     replay = replay_of(episodes)
     assert returns_to_go(replay, discount)[replay.steps()].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@seeded
+@given(EPISODES, st.integers(1, 4))
+def test_a_lookahead_sums_its_steps_and_stops_where_the_episode_does(episodes, steps):
+    replay = replay_of(episodes)
+    batch = replay.gather(replay.transitions)
+    ahead = Lookahead(replay, steps, discount=0.5).extend(batch)
+    for row, (episode, time) in enumerate(batch.observations.long().tolist()):
+        rewards, terminated, has_final = episodes[episode]
+        end = min(time + steps, len(rewards) - (not terminated and not has_final))
+        assert ahead.rewards[row] == sum(0.5**later * r for later, r in enumerate(rewards[time:end]))
+        if terminated and end == len(rewards):
+            assert ahead.continues[row] == 0
+        else:
+            assert ahead.continues[row] == 0.5 ** (end - time - 1)
+            assert ahead.next_observations[row].tolist() == [episode, end]
+
+
+@pytest.mark.parametrize(
+    ("returns", "copies"),
+    [
+        ([0, 1, 2, 4], [0, 0, 2, 8]),  # 8 times the squares of 0, 1/4, 1/2 and 1, rounded
+        ([-1e6] + [0] * 10 + [1] * 10 + [1e6], [0] * 11 + [8] * 11),
+        ([0] * 24 + [1], [0] * 24 + [8]),
+        ([3, 3], None),
+    ],
+)
+def test_better_episodes_are_drawn_more_often(returns, copies):
+    replay = replay_of([([value], True, True) for value in returns])
+    rows = favoured_transitions(replay)
+    assert copies == (None if rows is None else (rows // 2).bincount().tolist())

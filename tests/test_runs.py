@@ -177,7 +177,7 @@ def test_the_learning_rate_warms_up_then_decays():
         ({"lr": float("nan")}, "lr=nan"),
         ({"steps": 0}, "steps=0"),
         ({"seed": -1}, "seed"),
-        ({"preset": "best"}, "it has 'paper' and 'driving'"),
+        ({"preset": "best"}, "it has 'paper', 'driving', 'steering'"),
         ({"device": "tpu"}, "no device 'tpu'"),
     ],
 )

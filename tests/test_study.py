@@ -225,3 +225,14 @@ def test_the_manuals_example_is_a_valid_study(tmp_path, monkeypatch):
     for name, env in [("hopper", "Hopper-v4"), ("walker2d", "Walker2d-v4")]:
         stitchrl.collect(env, tmp_path / name, quality="random", steps=100, quiet=True)
     assert len(stitchrl.study(tmp_path / "study.toml", check=True).table.rows) == 10
+
+
+def test_results_whose_runs_are_gone_are_kept(file):
+    earlier = (file.with_suffix("") / "results.jsonl").read_text()
+    shutil.rmtree(file.with_suffix("") / "runs")
+    file.write_text(
+        'seeds = [0]\nepisodes = 1\nlogs.poor.data = "poor"\nmethods = [{ algo = "bc", settings.steps = 1 }]'
+    )
+    done = stitchrl.study(file, workers=1)
+    assert len(done.results) == 1
+    assert (done.folder / "results.previous.jsonl").read_text() == earlier

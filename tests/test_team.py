@@ -38,10 +38,11 @@ except KeyboardInterrupt:
     print("stopped", flush=True)
 train("td3bc", "continuous", f"{rank}/broken", steps=150)
 
-try:
-    train("bc", "discrete", None, steps=1, seed=int(rank))
-except stitchrl.StitchError as error:
-    print(error, flush=True)
+for out, seed in (f"{rank}/whole", 0), (None, int(rank)):
+    try:
+        train("bc", "discrete", out, steps=1, seed=seed)
+    except stitchrl.StitchError as error:
+        print(error, flush=True)
 """
 
 
@@ -93,7 +94,7 @@ def test_two_processes_match_one_at_twice_the_batch_and_resume(tmp_path):
     assert said.count("stopped") == 2
     assert same_weights(*(stitchrl.load_policy(tmp_path / "0" / run) for run in ("whole", "broken")))
     assert metrics(tmp_path / "0/whole") == metrics(tmp_path / "0/broken")
-    assert said.count("differ in their seed") == 2
+    assert said.count("holds another run") == said.count("differ in their seed") == 2
 
 
 def test_one_process_extends_the_commands_run_at_the_same_batch(tmp_path):

@@ -1,5 +1,6 @@
 """CUDA graphs. Small networks spend their time launching kernels, and a graph launches them all at once."""
 
+import gc
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -26,9 +27,14 @@ class CudaRecorder:
 
     def record(self, work: Callable[[], T]) -> Callable[[], T]:
         """Recording runs no kernel, so it changes no weight and uses up no random number."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=self.stream):
-            result = work()
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing an older graph would break the recording
+        try:
+            with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=self.stream):
+                result = work()
+        finally:
+            if collecting:
+                gc.enable()
 
         def replay() -> T:
             graph.replay()

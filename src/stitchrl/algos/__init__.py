@@ -1,3 +1,21 @@
 """One file for each method. Importing it registers the method."""
 
-from stitchrl.algos import aem, bc, bcq, cql, dqn, dt, edt, iql, qdt, qrdqn, rebrac, rem, s4rl, td3bc, tsbc  # noqa: F401
+from stitchrl.algos import (  # noqa: F401
+    aac,
+    aem,
+    bc,
+    bcq,
+    cql,
+    dqn,
+    dt,
+    edt,
+    iql,
+    qdt,
+    qedt,
+    qrdqn,
+    rebrac,
+    rem,
+    s4rl,
+    td3bc,
+    tsbc,
+)

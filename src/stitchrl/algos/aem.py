@@ -54,6 +54,26 @@ def kl_divergence(log_weights: Tensor, log_ideal: Tensor) -> Tensor:
     return (log_weights.exp() * (log_weights - log_ideal)).sum(1)
 
 
+def floored(log_weights: Tensor, even_share: float) -> Tensor:
+    """The heads' weights in the Q loss, [B, K]: their attention, but for a share that is spread evenly."""
+    return (1 - even_share) * log_weights.detach().exp() + even_share / log_weights.shape[1]
+
+
+def attention_terms(
+    log_weights: Tensor, errors: Tensor, weighted: Tensor, penalty: Penalty, kl_weight: float
+) -> Terms:
+    """Alone, the `weighted` error [B] would put all attention [B, K] on one head. The KL term spreads it."""
+    with torch.no_grad():
+        # Relative to the heads' mean, or large errors would outweigh the KL term and attention would collapse.
+        typical = penalty(errors, torch.zeros_like(errors)).mean(1).clamp(min=1e-12)
+        entropy = -(log_weights.exp() * log_weights).sum(1).mean()
+    return {
+        "attention": (weighted / typical).mean(),
+        "kl": kl_weight * kl_divergence(log_weights, log_ideal_attention(errors)).mean(),
+        "attention_entropy": entropy,
+    }
+
+
 @register("aem", AEMSettings, "discrete")
 class AEM(QLearning):
     paper = dict(QLearning.paper, independent=True, attention_hidden=(256, 128), even_share=0)
@@ -75,26 +95,17 @@ class AEM(QLearning):
             batch.observations, batch.actions, batch.next_observations, next_values
         )
         self.seen = log_weights, values.detach(), next_values  # for this update's attention phase
-        even = self.settings.even_share
-        self.weights = (1 - even) * log_weights.detach().exp() + even / self.settings.members
+        self.weights = floored(log_weights, self.settings.even_share)
         return self.weighted(batch, self.weights, values, next_values).mean()
 
     def over_heads(self, terms: Tensor) -> Tensor:
         return (self.weights * terms).sum(1)
 
     def attention_loss(self, batch: Batch) -> Terms:
-        """Alone, the weighted error would put all attention on one head. The KL term spreads it."""
         log_weights, values, next_values = self.seen
         errors = values - backup(batch, next_values.amax(-1), self.settings.discount)
-        with torch.no_grad():
-            # Relative to the heads' mean, or large errors would outweigh the KL term and attention would collapse.
-            typical = self.penalty(errors, torch.zeros_like(errors)).mean(1).clamp(min=1e-12)
-            entropy = -(log_weights.exp() * log_weights).sum(1).mean()
-        return {
-            "attention": (self.weighted(batch, log_weights.exp(), values, next_values) / typical).mean(),
-            "kl": self.settings.kl_weight * kl_divergence(log_weights, log_ideal_attention(errors)).mean(),
-            "attention_entropy": entropy,
-        }
+        weighted = self.weighted(batch, log_weights.exp(), values, next_values)
+        return attention_terms(log_weights, errors, weighted, self.penalty, self.settings.kl_weight)
 
     def weighted(self, batch: Batch, weights: Tensor, values: Tensor, next_values: Tensor) -> Tensor:
         """Each transition's Bellman error under the attention `weights`, [B]."""

@@ -4,10 +4,12 @@ Beside the action, it learns R̃: the best return that the log shows after each 
 the history with the highest R̃, and so can forget a poor past and join a better episode.
 """
 
+from typing import Any, ClassVar
+
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat
-from torch import nn
+from torch import Tensor, nn
 
 from stitchrl.algos.dt import SEQUENCE_MULTITASK, SEQUENCE_PIXELS, SequenceSettings
 from stitchrl.algos.losses import cross_entropy, expectile, imitation, masked_mean, squared
@@ -47,8 +49,8 @@ class EDT(Method):
         condition="sample",
         expectile=0.99,
     )
-    pixels = dict(SEQUENCE_PIXELS, search_step=1, observation_weight=0.1)
-    multitask = SEQUENCE_MULTITASK
+    pixels: ClassVar[dict[str, Any] | None] = dict(SEQUENCE_PIXELS, search_step=1, observation_weight=0.1)
+    multitask: ClassVar[dict[str, Any] | None] = SEQUENCE_MULTITASK
     paper_pixels = dict(
         encoder="drq",
         features=768,
@@ -89,13 +91,19 @@ class EDT(Method):
 
         returns = cross_entropy(actor.return_head(at_observation), to_bins(to_go, settings.bins))
         maximum = expectile(actor.expectile_head(at_observation)[..., 0], to_go, settings.expectile)
-        action = imitation(actor.action_head(at_return), window.actions, window.allowed)
         actions = F.one_hot(window.actions, sizes.actions) if sizes.discrete else window.actions
         predicted = self.observation_head(torch.cat([at_return, actions], -1))
         observation = squared(predicted, window.next_observations).mean(-1)
         return {
             "return": settings.return_weight * masked_mean(returns, valid),
             "expectile": settings.expectile_weight * masked_mean(maximum, valid),
-            "action": (settings.discrete_action_weight if sizes.discrete else 1) * masked_mean(action, valid),
+            **self.action_terms(actor.action_head(at_return), window),
             "observation": settings.observation_weight * masked_mean(observation, window.followed),
         }
+
+    def action_terms(self, outputs: Tensor, window: Window) -> Terms:
+        return {"action": masked_mean(self.imitation_costs(outputs, window), window.valid)}
+
+    def imitation_costs(self, outputs: Tensor, window: Window) -> Tensor:
+        weight = self.settings.discrete_action_weight if self.replay.sizes.discrete else 1
+        return weight * imitation(outputs, window.actions, window.allowed)

@@ -25,6 +25,11 @@ def relative_value(values: Tensor) -> Tensor:
     return values.mean() / team().mean(values.detach().abs().mean()).clamp(min=1e-6)
 
 
+def smoothed(actions: Tensor, noise: float, clip: float) -> Tensor:
+    """Noisy target actions, so that a backup cannot lean on a narrow peak of the critic."""
+    return (actions + (noise * torch.randn_like(actions)).clamp(-clip, clip)).clamp(-1, 1)
+
+
 class TD3(Method):
     """Twin critics, a smoothed target action and a delayed actor. Each variant gives its own `actor_loss`."""
 
@@ -54,9 +59,8 @@ class TD3(Method):
     def critic_loss(self, batch: Batch) -> Terms:
         settings = self.settings
         with torch.no_grad():
-            noise = settings.target_noise * torch.randn_like(batch.actions)
-            noise = noise.clamp(-settings.noise_clip, settings.noise_clip)
-            next_actions = (self.target_actor(batch.next_observations).tanh() + noise).clamp(-1, 1)
+            next_actions = self.target_actor(batch.next_observations).tanh()
+            next_actions = smoothed(next_actions, settings.target_noise, settings.noise_clip)
             targets = backup(batch, self.next_value(batch, next_actions), settings.discount)
         values = self.critics(batch.observations, batch.actions)
         return {"bellman": twin_error(values, targets), "value": targets.mean()}

@@ -32,14 +32,15 @@ def train(
     Args:
         logs: Files, folders or names, as for `inspect`. Logs of different tasks train one policy for them all.
         out: The run's folder.
-        algo: edt, dt, qdt, bc, iql or cql; for discrete actions also aem, dqn, ensemble, rem, qrdqn or bcq; for
-            continuous ones also td3bc, rebrac, s4rl or tsbc. By default, aem or edt.
+        algo: qedt, edt, dt, qdt, aac, bc, iql or cql; for discrete actions also aem, dqn, ensemble, rem, qrdqn or
+            bcq; for continuous ones also td3bc, rebrac, s4rl or tsbc. By default, one that suits the log.
         env: The Gymnasium id that the log came from. The run remembers it. For several tasks, repeat it for
             each log.
         env_settings: A setting of the simulator as KEY=VALUE, for the run to remember. May be repeated.
         steps: The number of updates. A larger number extends a finished run.
         seed: Equal seeds give equal policies.
-        preset: "paper" starts from the method's published settings, and "driving" from ours for driving logs.
+        preset: "paper" starts from the method's published settings, and "driving" or "steering" from ours for
+            driving logs.
         settings: KEY=VALUE, such as lr=0.001 or hidden=256,256. May be repeated.
         device: auto, cpu or cuda.
         tensorboard: Also write the metrics for TensorBoard.

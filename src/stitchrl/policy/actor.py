@@ -48,7 +48,7 @@ class Actor(nn.Module):
     Config: ClassVar[type[Config]]
     adjustable: ClassVar[tuple[str, ...]] = ()  # settings that can change after training
     needs_rewards: ClassVar[bool] = False
-    replayable: ClassVar[bool] = False  # `act` keeps its memory's names, and the terms of `capture.Captured`
+    replayable: ClassVar[bool] = False  # `act` keeps the terms of `capture.Captured`
     noise_size = 0
     config: Any
 

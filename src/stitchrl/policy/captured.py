@@ -12,12 +12,14 @@ class CapturedActor:
     def __init__(self, actor: Actor, step: Step, memory: Memory, recorder: CudaRecorder) -> None:
         inputs = Step(*(None if part is None else part.clone() for part in step))  # type: ignore[arg-type]
 
-        def work() -> Tensor:
-            actions, following = actor.act(inputs, memory)
-            for name, kept in memory.items():
+        carried = dict(memory)
+
+        def work() -> tuple[Tensor, Memory]:
+            actions, following = actor.act(inputs, carried)
+            for name, kept in carried.items():
                 if following[name] is not kept:
                     kept.copy_(following[name])
-            return actions
+            return actions, following | carried
 
         self._inputs, self._memory, self._work = inputs, memory, Captured(work, recorder)
 
@@ -28,4 +30,6 @@ class CapturedActor:
         for kept, given in zip(self._inputs, step, strict=True):
             if kept is not None and given is not None:
                 kept.copy_(given)
-        return self._work().clone(), memory
+        actions, following = self._work()
+        memory.update(following)
+        return actions.clone(), memory

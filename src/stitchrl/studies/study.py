@@ -75,6 +75,7 @@ def study(
     if not check:
         pool = _open_workers(plan, workers, ray) if todo else LocalWorkers(0)
         with closing(pool), _locked(plan.folder):
+            _keep_results_without_runs(plan.folder, say)
             try:
                 save()
                 for done, (run, errors, _) in enumerate(_outcomes(pool, todo, say), 1):
@@ -135,6 +136,17 @@ def _refuse_foreign_files(folder: Path) -> None:
                     f"The study would overwrite files in {folder} that it did not write. Remove them, or choose "
                     "another `out`."
                 ) from error
+
+
+def _keep_results_without_runs(folder: Path, say: Callable[[str], None]) -> None:
+    """The results file is about to be rebuilt from `runs/`, and may be the only copy of some scores."""
+    path = folder / RESULTS_FILE
+    if path.exists() and any(
+        result.status == "done" and not (folder / result.run).exists() for result in read_results(folder)
+    ):
+        with (kept := path.with_suffix(".previous.jsonl")).open("ab") as file:
+            file.write(path.read_bytes())
+        say(f"The runs behind the earlier results are not here. Those results are kept in {kept}.")
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from stitchrl.data.dataset import Dataset
+from stitchrl.device import fast_products
 from stitchrl.nets.gpt2 import load_gpt2
 from stitchrl.nets.transformer import Transformer
 from stitchrl.policy.multitask import MultiTaskPolicy
@@ -44,6 +45,7 @@ class Course:
                 if isinstance(net, Transformer):
                     load_gpt2(net, source)
 
+    @fast_products()  # as inside the loop, so that calibration rounds alike wherever it is asked for
     def policy(self, step: int) -> Policy | MultiTaskPolicy:
         """The weights as they stand after `step` updates."""
         policies = {}

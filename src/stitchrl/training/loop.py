@@ -44,7 +44,9 @@ class Loop:
     def fit(self, stage: str, learner: Learner, publish: Callable[[int], None] = lambda step: None) -> None:
         """Train to `learner.settings.steps`. `publish(step)` saves the product, just before each checkpoint."""
         update, steps = Update(learner), learner.settings.steps
-        step = follow_leader(update, self._resume(stage, update))
+        with team().sharing_errors():
+            step = self._resume(stage, update)
+        step = follow_leader(update, step)
         self._reached.add(self._checkpoint(stage))
         if step >= steps:
             publish(step)
@@ -73,6 +75,7 @@ class Loop:
                     save()
                 else:  # only slow updates save between two lines of metrics
                     timer.when_due(save, 0 if at_line else SLOW_SAVE_DELAY)
+        update.captured.clear()  # the graphs hold memory on the GPU
         if stopped or interrupt.is_set():
             if self.folder:
                 stderr.print(f"Stopped at update {step:,} and saved. The same command carries on from there.")

@@ -156,14 +156,16 @@ class Replay:
 
     def sample(self, size: int, rows: Tensor | None = None) -> Batch:
         """`size` of `rows`, with replacement. By default, of all the transitions."""
-        if rows is None and 3 * len(self.transitions) < self._step_count:
+        return self.gather(draw(self.enough_transitions() if rows is None else rows, size))
+
+    def enough_transitions(self) -> Tensor:
+        if 3 * len(self.transitions) < self._step_count:
             raise StitchError(
                 f"Only {len(self.transitions):,} of the log's {self._step_count:,} steps can be backed up: the others "
                 "end a recording without a next observation, or without its action mask. Give longer episodes "
                 "or next observations, leave the masks out with --action-masks '', or use bc."
             )
-        rows = self.transitions if rows is None else rows
-        return self.gather(draw(rows, size))
+        return self.transitions
 
     def gather(self, rows: Tensor) -> Batch:
         following = rows + 1

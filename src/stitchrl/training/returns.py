@@ -30,14 +30,15 @@ def returns_to_go(
 def favoured_transitions(replay: Replay) -> Tensor | None:
     """Rows to draw from, each repeated 0 to 8 times, by the square of its episode's return on a scale of 0 to 1.
 
-    That scale runs from the worst twentieth of the steps to the best, so that no outlier sets it. None where the
-    returns do not differ.
+    That scale runs from the worst twentieth of the steps to the best, so that no outlier sets it, or over them all
+    where those two tie. None where no returns differ, or the log has none.
     """
-    rows = replay.transitions
-    if not (replay.sequential and len(rows)):
+    if not replay.sequential:
         return None
+    rows = replay.enough_transitions()
     returns = returns_to_go(replay)[rows - replay.timesteps[rows]]
     low, high = returns.sort().values[[len(rows) // 20, -1 - len(rows) // 20]]
+    low, high = (low, high) if low < high else returns.aminmax()
     if low == high:
         return None
     heights = (returns.clamp(low, high) - low) / (high - low)

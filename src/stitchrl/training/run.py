@@ -15,10 +15,10 @@ from stitchrl.storage import FORMAT_VERSION, check_version
 RUN_FILE = "run.json"
 _LOCK_FILE = ".lock"
 _LEFTOVERS = ".*.partial"
-# What the methods with a `target_period` or a `kl_weight` did, before it became a setting with another default.
-_ONCE_FIXED: dict[str, dict[str, Any]] = {
-    "target_period": {"penalty": "huber", "alpha": 0, "sparsity": 0, "favour_best": False},
-    "kl_weight": {"even_share": 0},
+# What the methods with all of some settings did, before it became a setting with another default.
+_ONCE_FIXED: dict[tuple[str, ...], dict[str, Any]] = {
+    ("target_period", "independent"): {"penalty": "huber", "alpha": 0, "sparsity": 0, "favour_best": False},
+    ("kl_weight", "attention_hidden"): {"even_share": 0},
 }
 
 
@@ -46,8 +46,8 @@ def read_run(folder: Path) -> dict[str, Any] | None:
         record["settings"]["steps"], record["identity"].keys()
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         raise StitchError(f"{path} is not a stitchrl run's record. Choose another --out.") from None
-    for sign, fixed in _ONCE_FIXED.items():
-        if sign in record["settings"]:
+    for signs, fixed in _ONCE_FIXED.items():
+        if all(sign in record["settings"] for sign in signs):
             record["settings"] = fixed | record["settings"]
     return record if checkpoints(folder) else None
 

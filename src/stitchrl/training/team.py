@@ -16,6 +16,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, distributed
 
+from stitchrl.device import choose_device
 from stitchrl.errors import StitchError
 
 T = TypeVar("T")
@@ -62,6 +63,18 @@ class Team:
         for tensor in tensors if self.size > 1 else ():
             distributed.broadcast(tensor, 0)
 
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """Raise any process's refusal in all of them. The others would wait for it, or fail with a traceback."""
+        refusal: Exception | None = None
+        try:
+            yield
+        except (StitchError, OSError) as error:
+            refusal = error
+        messages = self.gather(refusal and str(refusal))
+        if refusal or any(messages):
+            raise refusal or StitchError(next(filter(None, messages)))
+
     def check_same(self, **parts: object) -> None:
         for name, part in parts.items():
             if any(other != part for other in self.gather(part)):
@@ -80,13 +93,18 @@ def team() -> Team:
 
 
 @contextmanager
-def teamed(device: torch.device) -> Iterator[torch.device]:
+def teamed(name: str) -> Iterator[torch.device]:
     """Join torchrun's other processes, if there are any, and yield this one's device."""
+    device = choose_device(name)
     if not distributed.is_torchelastic_launched() or int(os.environ["WORLD_SIZE"]) == 1:
         yield device
         return
     if device.type == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        if device.index is not None:
+            raise StitchError(
+                f"Under torchrun each process has its own GPU. Give the device cuda, not {name}."
+            )
+        torch.cuda.set_device(device := choose_device(f"cuda:{os.environ['LOCAL_RANK']}"))
     if not distributed.is_initialized():  # it stays, since a group cannot reliably be made twice
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         atexit.register(distributed.destroy_process_group)

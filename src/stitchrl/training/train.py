@@ -12,7 +12,7 @@ from typing import Any, overload
 from stitchrl.data.audit import check
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
-from stitchrl.device import choose_device, memory_errors, seeded
+from stitchrl.device import memory_errors, seeded
 from stitchrl.envs.catalog import traits
 from stitchrl.envs.simulators import configure
 from stitchrl.errors import StitchError, require
@@ -68,7 +68,8 @@ def train(
         out: A folder for the policy, checkpoints and metrics. The same call again resumes there.
         env: The Gymnasium id that the log came from, or one for each log. The policy remembers it.
         env_settings: The simulator's settings, over those that the log recorded. It remembers them too.
-        preset: "paper" starts from the method's published settings, and "driving" from ours for driving logs.
+        preset: "paper" starts from the method's published settings, and "driving" or "steering" from ours for
+            driving logs.
         device: "auto", "cpu" or a CUDA device. The returned policy acts on the CPU.
         tensorboard: Also write the metrics for TensorBoard, under `out`.
         holdout: The share of the episodes to keep out of training, for `estimate` to judge the run on.
@@ -84,9 +85,11 @@ def train(
         if out is None:
             raise StitchError("tensorboard=True needs a folder to write in. Give `out`.")
 
-    with teamed(choose_device(device)) as target, seeded(seed, target), memory_errors(), ExitStack() as stack:
+    with teamed(device) as target, seeded(seed, target), memory_errors(), ExitStack() as stack:
         folder = Path(out).expanduser() if out is not None and team().leads else None
-        earlier = team().gather(read_run(folder) if folder else None)[0]
+        with team().sharing_errors():
+            earlier = read_run(folder) if folder else None
+        earlier = team().gather(earlier)[0]
         request = {"algo": algo, "preset": preset, "settings": {key: str(settings[key]) for key in settings}}
         algorithm, resolved = _resolve(list(logs.values()), earlier, request, settings, steps)
         for whole in wholes.values():
@@ -96,19 +99,18 @@ def train(
                 logs=_identity(logs), method=algorithm.name, seed=seed, settings=resolved.model_dump()
             )
 
-        course, loop = (
-            Course(algorithm, resolved, logs, target),
-            Loop(folder, quiet=quiet or not team().leads),
-        )
-        if not earlier:
-            course.load_pretrained()
-        if folder:
-            identity = {"algo": algorithm.name, "seed": int(seed), "holdout": holdout, **_identity(logs)}
-            notes = {"request": request, "versions": {name: version(name) for name in RECORDED_PACKAGES}}
-            stack.enter_context(open_run(folder, identity, resolved.model_dump(mode="json"), notes))
-            for name, whole in wholes.items():
-                LogRecord.of(whole, _source(name, whole, data, env, source), holdout).save(folder, name)
-            loop.metrics = stack.enter_context(closing(MetricsLog(folder, tensorboard)))
+        course = Course(algorithm, resolved, logs, target)
+        loop = Loop(folder, quiet=quiet or not team().leads)
+        with team().sharing_errors():
+            if not earlier:
+                course.load_pretrained()
+            if folder:
+                identity = {"algo": algorithm.name, "seed": int(seed), "holdout": holdout, **_identity(logs)}
+                notes = {"request": request, "versions": {name: version(name) for name in RECORDED_PACKAGES}}
+                stack.enter_context(open_run(folder, identity, resolved.model_dump(mode="json"), notes))
+                for name, whole in wholes.items():
+                    LogRecord.of(whole, _source(name, whole, data, env, source), holdout).save(folder, name)
+                loop.metrics = stack.enter_context(closing(MetricsLog(folder, tensorboard)))
 
         policy_at = lru_cache(maxsize=1)(course.policy)
 
