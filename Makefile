@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test format
+.PHONY: demo test gpu format
 
 demo: .venv/demo-ready
 	$(BIN)/stitchrl demo
@@ -12,6 +12,11 @@ test: .venv/test-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/pytest -q -n 2
+
+gpu: .venv/test-ready
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
+	$(BIN)/pytest -q tests/test_capture.py
+	$(BIN)/python benchmarks/speed.py $(if $(PEER),--peer $(PEER)) --device cuda --only iql dt edt-paper edt-action
 
 format: .venv/test-ready
 	$(BIN)/ruff check --fix --exit-zero

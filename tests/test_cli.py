@@ -33,7 +33,7 @@ def test_from_nothing_to_a_score(run):
         "",
     )
     policy = stitchrl.load_policy("run")
-    assert (policy.origin.algo, policy.origin.steps, policy.actor.config.layers) == ("edt", 7, 1)
+    assert (policy.origin.algo, policy.origin.steps, policy.actor.config.layers) == ("qedt", 7, 1)
 
     code, out, _ = run("evaluate run --episodes 3 --seed 4 --set history=2 --json")
     result, expected = json.loads(out), stitchrl.evaluate(policy, "Pendulum-v1", 3, seed=4, history=2)

@@ -1,9 +1,14 @@
-"""What a release saved keeps opening. Run this file to make the archive of a new format version."""
+"""What a release saved keeps opening.
+
+Run this file to make the archive of a new format version, or with methods' names, an archive of those new ones.
+"""
 
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -27,18 +32,25 @@ def actions(run, data, task=None):
     return play_along(stitchrl.load_policy(run, task), seen.reshape(6, 2, *seen.shape[1:])).tolist()
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_stored_runs_open_act_and_extend(version, tmp_path):
-    shutil.unpack_archive(STORED / f"v{version}.zip", tmp_path)
+def test_every_version_and_every_method_has_an_archive():
+    assert all((STORED / f"v{version}.zip").exists() for version in range(1, FORMAT_VERSION + 1))
+    archives = STORED.glob(f"v{FORMAT_VERSION}*.zip")
+    stored = {name for archive in archives for name in json.loads(ZipFile(archive).read("expected.json"))}
+    assert {f"{algo}-{kind}" for algo, kind in METHODS} <= stored
+
+
+@pytest.mark.parametrize("archive", sorted(path.stem for path in STORED.glob("*.zip")))
+def test_stored_runs_open_act_and_extend(archive, tmp_path):
+    shutil.unpack_archive(STORED / f"{archive}.zip", tmp_path)
     runs = json.loads((tmp_path / "expected.json").read_text())
-    assert len(runs) >= 20
+    assert runs
     for name, (log, arguments, expected) in runs.items():
         data = load(tmp_path, log)
         np.testing.assert_allclose(actions(tmp_path / name, data), expected, atol=1e-3, err_msg=name)
         stitchrl.train(data, out=tmp_path / name, steps=6, **arguments)
         policy = stitchrl.load_policy(tmp_path / name, None if isinstance(log, str) else log[0])
         assert policy.origin.steps == 6
-        if version == 1:  # it goes on with the loss that it began with
+        if archive == "v1":  # it goes on with the loss that it began with
             assert (
                 json.loads((tmp_path / name / "run.json").read_text())["settings"].get("penalty") != "squared"
             )
@@ -54,15 +66,16 @@ def test_an_ensemble_from_version_1_is_not_taken_to_be_sure(tmp_path):
         agent.uncertainty  # noqa: B018
 
 
-def make_archive(folder):
+def make_archive(folder, only):
     runs = {}
-    for algo, kind in METHODS:
+    for algo, kind in [names for names in METHODS if not only or names[0] in only]:
         name, data = f"{algo}-{kind}", valve_log(kind, steps=30)
         data.save(folder / kind, overwrite=True)
         arguments = {
             key: 4 if key == "width" or "hidden" in key else value for key, value in small(algo, kind).items()
         }
         stages = {"qdt": {"critic_steps": 2}, "tsbc": {"model_steps": 2, "value_steps": 2, "passes": 1}}
+        stages["qedt"] = stages["qdt"]
         arguments |= {"algo": algo, **stages.get(algo, {})}
         stitchrl.train(data, out=folder / name, steps=4, **arguments)
         runs[name] = kind, arguments, actions(folder / name, data)
@@ -71,10 +84,11 @@ def make_archive(folder):
     stitchrl.Dataset.from_arrays(
         observations=frames, actions=steps % 2, rewards=steps, terminals=steps % 6 == 5
     ).save(folder / "frames")
-    for name, log, arguments in [
+    others = [
         ("multitask", ["discrete", "continuous"], dict(algo="edt", width=4, layers=1)),
         ("pixels", "frames", dict(algo="bc", hidden=4, encoder="drq", features=2, batch_size=2)),
-    ]:
+    ]
+    for name, log, arguments in [] if only else others:
         stitchrl.train(load(folder, log), out=folder / name, steps=4, **arguments)
         runs[name] = log, arguments, actions(folder / name, load(folder, log))
     for snapshot in folder.glob("*/policy-*"):  # they have the last policy's form
@@ -82,10 +96,11 @@ def make_archive(folder):
     for record in folder.glob("*/log*.json"):
         record.write_text(record.read_text().replace(str(folder), "."))
     (folder / "expected.json").write_text(json.dumps(runs))
-    assert not (STORED / f"v{FORMAT_VERSION}.zip").exists(), "an archive is never remade"
-    shutil.make_archive(STORED / f"v{FORMAT_VERSION}", "zip", folder)
+    archive = "-".join([f"v{FORMAT_VERSION}", *only])
+    assert not (STORED / f"{archive}.zip").exists(), "an archive is never remade"
+    shutil.make_archive(STORED / archive, "zip", folder)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        make_archive(Path(scratch))
+        make_archive(Path(scratch), sys.argv[1:])

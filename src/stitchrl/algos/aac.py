@@ -31,8 +31,8 @@ class GuidanceConfig(Config):
     backup_steps: PositiveInt = 3
     pessimism: NonNegativeFloat = 1.0  # mean deviations of the members, taken off each value
     even_share: Fraction = 0.25  # of the Bellman errors' weight. At 1, attention plays no part
-    value_weight: NonNegativeFloat = 2.0  # against imitation
-    focus: NonNegativeFloat = 1.5  # how much more a logged action counts for each deviation of advantage
+    value_weight: NonNegativeFloat = 1.0  # against imitation
+    focus: NonNegativeFloat = 2.0  # how much more a logged action counts for each deviation of advantage
 
 
 class AACSettings(CriticSettings, DirectConfig, GuidanceConfig):

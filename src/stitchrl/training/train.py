@@ -174,6 +174,8 @@ def _resolve(
 
 
 def default_algo(logs: Sequence[Dataset]) -> str:
-    if len(logs) == 1 and logs[0].task.actions.kind == "discrete" and not logs[0].task.has_images:
-        return "aem"
+    if len(logs) == 1 and not logs[0].task.has_images:
+        if logs[0].task.actions.kind == "discrete":
+            return "aem"
+        return "qedt" if logs[0].sequential else "iql"
     return "edt" if all(data.sequential for data in logs) else "iql"
