@@ -18,6 +18,7 @@ from stitchrl import StitchError
 from stitchrl.algos.bc import BC
 from stitchrl.training import loop
 from stitchrl.training.method import Phase, Settings
+from stitchrl.training.registry import choose
 from stitchrl.training.update import Optimiser
 
 # Saves all the time, so that kills often land inside a save.
@@ -185,3 +186,16 @@ def test_mistakes_are_named_before_anything_is_written(arguments, message, tmp_p
     with pytest.raises(StitchError, match=message):
         stitchrl.train(valve_log("discrete"), out=tmp_path / "run", **arguments)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("kinds", "preset", "algo"),
+    [
+        (["discrete"], None, "aem"),
+        (["continuous"], None, "qedt"),
+        (["continuous"], "paper", "edt"),
+        (["discrete", "continuous"], None, "edt"),
+    ],
+)
+def test_the_default_method_suits_the_logs(kinds, preset, algo):
+    assert choose(None, [valve_log(kind) for kind in kinds], preset).name == algo

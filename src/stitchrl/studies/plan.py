@@ -19,8 +19,7 @@ from stitchrl.studies.results import Result
 from stitchrl.studies.spec import MethodSpec, StudySpec, Values, blame, expand, output_folder, read_spec
 from stitchrl.training.course import Course
 from stitchrl.training.method import Settings
-from stitchrl.training.registry import Algorithm, find
-from stitchrl.training.train import default_algo
+from stitchrl.training.registry import Algorithm, choose
 
 RUNS = "runs"
 
@@ -85,7 +84,7 @@ class Plan:
         spec, method, logs = self.spec, training.method, list(tasks.values())
         given = _for_log(training.settings, name, spec)
         variants = {row: _for_log(acting, name, spec) for row, acting in training.variants.items()}
-        algorithm, *_ = [find(method.algo or default_algo(logs), data.task.actions.kind) for data in logs]
+        algorithm = choose(method.algo, logs, method.preset)
         settings = algorithm.resolve(method.preset, self._anchored(given), [data.task for data in logs])
         with blame("variants"):
             _check_acting(algorithm, settings, tasks, list(variants.values()))

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import create_model
 
+from stitchrl.data.dataset import Dataset
 from stitchrl.envs.simulators import METADRIVE, is_driving
 from stitchrl.errors import StitchError, choices
 from stitchrl.settings import parse
@@ -100,3 +101,18 @@ def find(name: str, actions: ActionKind) -> Algorithm:
             f"{name} cannot learn this log's {actions} actions. Use one of: {', '.join(fitting)}."
         )
     raise StitchError(f"There is no algorithm {name!r}. {choices(name, fitting)}")
+
+
+def choose(name: str | None, logs: Sequence[Dataset], preset: str | None) -> Algorithm:
+    """The named method, which must suit every log's actions, or else the default for these logs."""
+    first, *_ = [find(name or _default(logs, preset), data.task.actions.kind) for data in logs]
+    return first
+
+
+def _default(logs: Sequence[Dataset], preset: str | None) -> str:
+    if len(logs) == 1 and not logs[0].task.has_images:
+        if logs[0].task.actions.kind == "discrete":
+            return "aem"
+        if logs[0].sequential and preset is None:  # it has no paper
+            return "qedt"
+    return "edt" if all(data.sequential for data in logs) else "iql"

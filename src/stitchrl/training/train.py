@@ -23,7 +23,7 @@ from stitchrl.training.logs import LogRecord, LogSource, hold_out
 from stitchrl.training.loop import MAIN_STAGE, Loop, milestones
 from stitchrl.training.method import Settings
 from stitchrl.training.metrics import MetricsLog
-from stitchrl.training.registry import Algorithm, find
+from stitchrl.training.registry import Algorithm, choose
 from stitchrl.training.run import open_run, read_run, snapshot
 from stitchrl.training.tasks import load_tasks
 from stitchrl.training.team import team, teamed
@@ -166,16 +166,8 @@ def _resolve(
         algo, settings, processes = earlier["identity"]["algo"], earlier["settings"], 1
     elif earlier:
         settings = settings | {"steps": earlier["settings"]["steps"]}
-    algorithm, *_ = [find(algo or default_algo(logs), data.task.actions.kind) for data in logs]
+    algorithm = choose(algo, logs, request["preset"])
     overrides = settings | ({} if steps is None else {"steps": steps})
     resolved = algorithm.resolve(request["preset"], overrides, [data.task for data in logs])
     # A run records its whole batch, so that any number of processes can resume it.
     return algorithm, resolved.model_copy(update={"batch_size": processes * resolved.batch_size})
-
-
-def default_algo(logs: Sequence[Dataset]) -> str:
-    if len(logs) == 1 and not logs[0].task.has_images:
-        if logs[0].task.actions.kind == "discrete":
-            return "aem"
-        return "qedt" if logs[0].sequential else "iql"
-    return "edt" if all(data.sequential for data in logs) else "iql"
