@@ -63,6 +63,8 @@ METHODS = {
     "s4rl": Method("s4rl", False, WIDE | {"samples": 10}, 40),
     # The stages that prepare these two are cut to one update. TS+BC's search is quadratic in the log.
     "qdt": Method("qdt", False, TRANSFORMER | {"critic_steps": 1}, 60),
+    "aac": Method("aac", False, WIDE, 5),
+    "qedt": Method("qedt", False, TRANSFORMER | {"critic_steps": 1}, 60),
     "tsbc": Method("tsbc", False, WIDE | {"passes": 1, "model_steps": 1, "value_steps": 1}, 1, rows=10_000),
 }
 

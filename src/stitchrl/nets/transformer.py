@@ -119,7 +119,8 @@ class Transformer(nn.Module):
 def _trim(tokens: Tensor, visible: Tensor, outputs: int | Tensor) -> tuple[Tensor, Tensor]:
     if isinstance(outputs, int):
         return tokens[:, -outputs:].contiguous(), visible[..., -outputs:, :]
-    return tokens.take_along_dim(outputs[:, None, None], 1), visible[outputs][:, None, None]
+    windows = torch.arange(tokens.shape[0], device=tokens.device)
+    return tokens[windows, outputs][:, None], visible[outputs][:, None, None]
 
 
 @cache
