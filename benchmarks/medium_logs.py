@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 import stitchrl
 from stitchrl.data.d4rl import ROBOTS
+from stitchrl.evaluation.aggregate import normalised
 
 
 def sac_actor(path, seed):
@@ -41,8 +42,9 @@ def main():
         actor = sac_actor(args.policies / f"{robot}-medium-policy.safetensors", args.seed)
         out = args.out / f"{robot}-medium"
         data = stitchrl.collect(ROBOTS[robot], out, policy=actor, steps=args.steps, seed=args.seed)
-        low, high = data.task.environment.reference_returns
-        scores = 100 * (data.returns - low) / (high - low)
+        scores = np.array(
+            [normalised(value, data.task.environment.reference_returns) for value in data.returns]
+        )
         print(f"{robot}: {data.episodes} episodes, mean score {scores.mean():.1f}, best {scores.max():.1f}")
 
 

@@ -14,12 +14,6 @@ FEW = 4  # rows of a batch to count on: products grow in proportion to them
 ROUND_FLOPS = {"cpu": 4e9, "cuda": 4e12}
 
 
-def has_bfloat16(device):
-    if device == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-
-
 @cache
 def peak(precision, device):
     """FLOP/s of the fastest round, over several square sizes and, on a CPU, over MKL and oneDNN."""

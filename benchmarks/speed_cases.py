@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import loading
+import torch
 from equal import equal_settings
-from peak import has_bfloat16, peak, update_flops
+from peak import peak, update_flops
 from turns import BLOCKS, TIMED, take_turns
 
+from stitchrl.nets.transformer import has_bfloat16
 from stitchrl.training.registry import find
 
 
@@ -112,7 +114,7 @@ def training_job(method, options, seconds):
 def mixes_precision(job):
     kind = find(job["algo"], "discrete" if job["log"].get("discrete") else "continuous").settings
     field = kind.model_fields.get("mixed_precision")
-    return bool(field and field.default and has_bfloat16(job["device"]))
+    return bool(field and field.default and has_bfloat16(torch.device(job["device"])))
 
 
 def with_shares(rows, job, precisions):

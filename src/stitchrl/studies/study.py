@@ -72,7 +72,9 @@ def study(
         results[:] = [line.result(line.run in failures) for line in plan.lines]
         write_results(plan.folder, results)
 
-    if not check:
+    if check:
+        table = study_table(results)
+    else:
         pool = _open_workers(plan, workers, ray) if todo else LocalWorkers(0)
         with closing(pool), _locked(plan.folder):
             _keep_results_without_runs(plan.folder, say)
@@ -88,11 +90,9 @@ def study(
                     save()
             finally:  # after Ctrl-C too, so that no table is older than the results beside it
                 save()
-                study_table(results).save(plan.folder)
+                (table := study_table(results)).save(plan.folder)
                 _write_failures(plan.folder / RUNS / FAILURES_FILE, failures)
-    return Study(
-        plan.folder, {run.title: why for run, why in failures.items()}, results, study_table(results)
-    )
+    return Study(plan.folder, {run.title: why for run, why in failures.items()}, results, table)
 
 
 def _open_workers(plan: Plan, count: int | None, ray: str | None) -> Workers:
