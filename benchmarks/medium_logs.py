@@ -1,6 +1,6 @@
 """Make `medium` locomotion logs: the play of one partly trained, stochastic policy. They are not D4RL.
 
-    python benchmarks/medium_logs.py POLICIES OUT [--steps 200000]
+    python benchmarks/medium_logs.py POLICIES OUT [--steps 100000]
 
 POLICIES is a folder with SAC's actors as {hopper,walker2d,halfcheetah,ant}-medium-policy.safetensors. Each has
 three layers x·w + b, named w0, b0 to w2, b2, which give the action's mean and then its log standard deviation.
@@ -34,7 +34,7 @@ def main():
     parser.add_argument("policies", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--robots", nargs="+", choices=list(ROBOTS), default=list(ROBOTS))
-    parser.add_argument("--steps", type=int, default=200_000, help="for each robot")
+    parser.add_argument("--steps", type=int, default=100_000, help="for each robot")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import gymnasium
@@ -43,27 +44,48 @@ def train_d3rlpy(arrays, algo, settings, seed, steps):
     return time.perf_counter() - began, learner.predict
 
 
-def mean_return(act, env_id, episodes):
+def mean_return(start, env_id, episodes):
+    """`start()` gives one episode's function from an observation and the last reward to an action."""
     env, total = gymnasium.make(env_id), 0.0
     for episode in range(episodes):
-        (seen, _), ended = env.reset(seed=episode), False
+        (seen, _), reward, ended, act = env.reset(seed=episode), 0.0, False, start()
         while not ended:
-            seen, reward, terminated, truncated, _ = env.step(act(seen[None])[0])
+            seen, reward, terminated, truncated, _ = env.step(act(seen, reward))
             total, ended = total + float(reward), terminated or truncated
     return round(total / episodes, 1)
 
 
 def work(library, file, env, algo, seed, steps, width, episodes):
-    """One run, in a process of its own."""
     train = train_ours if library == "stitchrl" else train_d3rlpy
     arrays = dict(np.load(file))
     settings = equal_settings(algo, arrays["actions"].ndim == 1, hidden=(width, width), batch_size=BATCH)
     seconds, act = train(arrays, algo, settings, seed, steps)
-    print(
-        json.dumps(
-            {"seconds": round(seconds, 2), "return": mean_return(act, env, episodes) if episodes else None}
-        )
+    earned = mean_return(lambda: lambda seen, _: act(seen[None])[0], env, episodes) if episodes else None
+    return {"seconds": round(seconds, 2), "return": earned}
+
+
+def call(python, function, arguments, threads):
+    """Run a benchmark's "module.function" in a process of its own, and return its result."""
+    module = function.partition(".")[0]
+    done = subprocess.run(
+        [python, "-c", f"import json, {module}; print(json.dumps({function}(*{arguments!r})))"],
+        cwd=Path(__file__).parent,
+        env=os.environ | {"OMP_NUM_THREADS": str(threads)},
+        stdout=subprocess.PIPE,
+        check=True,
     )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@contextmanager
+def saved_arrays(data):
+    """A file of the arrays that both libraries take."""
+    flags = np.zeros((2, data.steps), dtype=bool)
+    flags[:, data.offsets[1:] - 1] = data.terminated, ~data.terminated
+    arrays = {name: getattr(data, name) for name in ("observations", "actions", "rewards")}
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(file := f"{folder}/log.npz", **arrays, terminals=flags[0], timeouts=flags[1])
+        yield file
 
 
 def main():
@@ -80,26 +102,14 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
 
-    data = stitchrl.load(given.log, env=given.env)
-    flags = np.zeros((2, data.steps), dtype=bool)
-    flags[:, data.offsets[1:] - 1] = data.terminated, ~data.terminated
-    arrays = {name: getattr(data, name) for name in ("observations", "actions", "rewards")}
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(file := f"{folder}/log.npz", **arrays, terminals=flags[0], timeouts=flags[1])
+    with saved_arrays(stitchrl.load(given.log, env=given.env)) as file:
         for algo in given.algos:
             for seed in given.seeds:
                 row = {"log": Path(given.log).stem, "algo": algo, "seed": seed}
                 row |= {name: getattr(given, name) for name in ("steps", "width", "threads")}
                 for library, python in {"stitchrl": sys.executable, "d3rlpy": given.python}.items():
                     job = (library, file, given.env, algo, seed, given.steps, given.width, given.episodes)
-                    done = subprocess.run(
-                        [python, "-c", f"import peer; peer.work(*{job!r})"],
-                        cwd=Path(__file__).parent,
-                        env=os.environ | {"OMP_NUM_THREADS": str(given.threads)},
-                        stdout=subprocess.PIPE,
-                        check=True,
-                    )
-                    row[library] = json.loads(done.stdout.splitlines()[-1])
+                    row[library] = call(python, "peer.work", job, given.threads)
                 print(json.dumps(row), flush=True)
 
 
