@@ -3,7 +3,8 @@
     python benchmarks/comparison.py run LOG... [--env ID] [--share 0.1] [--episodes N] [--seeds 0 1 2] [--only NAME...]
     python benchmarks/comparison.py table
 
-`run` appends a line for each training run to results/comparison.jsonl, and skips those that are there.
+`run` appends a line for each training run to --results, and skips those that are there. `table` reads that
+file, which by default is the published one.
 """
 
 import argparse
@@ -47,15 +48,15 @@ def budget(algo, driving):
     return {"steps": 10_000} | ({} if algo in ("dqn", "cql") else {"members": 10})
 
 
-def rows():
-    return [json.loads(line) for line in RESULTS.read_text().splitlines()] if RESULTS.exists() else []
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def run(given):
     whole = stitchrl.load(given.logs, env=given.env)
     env = whole.task.environment.id
     log = env if given.share == 1 else f"{env}, {given.share:.0%}"
-    done = {(row["log"], row["method"], row["seed"]) for row in rows()}
+    done = {(row["log"], row["method"], row["seed"]) for row in rows(given.results)}
     for seed in given.seeds:
         data = whole if given.share == 1 else whole.split(given.share, seed=seed)[0]
         for name, (algo, own) in (METHODS | ABLATIONS).items():
@@ -69,8 +70,8 @@ def run(given):
             result = stitchrl.evaluate(policy, episodes=given.episodes, seed=seed, workers=0, quiet=True)
             row |= {name: round(metric.mean, 4) for name, metric in result.driving.items()}
             row["returns"] = [round(value, 1) for value in result.returns]
-            RESULTS.parent.mkdir(exist_ok=True)
-            with FileLock(RESULTS.with_suffix(".lock")), RESULTS.open("a") as file:
+            given.results.parent.mkdir(exist_ok=True)
+            with FileLock(given.results.with_suffix(".lock")), given.results.open("a") as file:
                 print(json.dumps(row, separators=(",", ":")), file=file)
 
 
@@ -84,9 +85,9 @@ def cell(runs):
     return text + (f", {np.mean([run['crash'] for run in runs]):.0%}" if "crash" in runs[0] else "")
 
 
-def table():
+def table(path):
     results = defaultdict(list)
-    for row in rows():
+    for row in rows(path):
         results[row["log"], row["method"]].append(row)
     for names in METHODS, ABLATIONS:
         logs = [log for log in sorted({log for log, _ in results}) if results[log, list(names)[1]]]
@@ -119,8 +120,9 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--only", nargs="+", choices=list(METHODS | ABLATIONS))
     parser.add_argument("--keep", help="a folder for the policies")
+    parser.add_argument("--results", type=Path, default=RESULTS)
     given = parser.parse_args()
-    run(given) if given.command == "run" else table()
+    run(given) if given.command == "run" else table(given.results)
 
 
 if __name__ == "__main__":

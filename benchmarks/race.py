@@ -1,4 +1,4 @@
-"""Give d3rlpy's methods a fixed training time, and our default method half of it. Who scores more?
+"""Score d3rlpy's methods after a fixed training time, and our default method after fixed updates.
 
     python benchmarks/race.py PYTHON LOG ENV [--seconds 100] [--steps 1400] [--only iql rebrac dt default]
 

@@ -13,7 +13,7 @@ from equal import equal_settings
 from peak import peak, update_flops
 from turns import BLOCKS, TIMED, take_turns
 
-from stitchrl.nets.transformer import has_bfloat16
+from stitchrl.device import has_bfloat16
 from stitchrl.training.registry import find
 
 
@@ -63,9 +63,9 @@ METHODS = {
     "rem": Method("rem", True, DEEP, 1.5),
     "iql-discrete": Method("iql", True, WIDE, 3.5),
     "s4rl": Method("s4rl", False, WIDE | {"samples": 10}, 40),
-    # The stages that prepare these two are cut to one update. TS+BC's search is quadratic in the log.
-    "qdt": Method("qdt", False, TRANSFORMER | {"critic_steps": 1}, 60),
     "aac": Method("aac", False, WIDE, 5),
+    # The earlier stages of these three are cut to one update. TS+BC's search is slow, so its log is short.
+    "qdt": Method("qdt", False, TRANSFORMER | {"critic_steps": 1}, 60),
     "qedt": Method("qedt", False, TRANSFORMER | {"critic_steps": 1}, 60),
     "tsbc": Method("tsbc", False, WIDE | {"passes": 1, "model_steps": 1, "value_steps": 1}, 1, rows=10_000),
 }

@@ -10,6 +10,13 @@ from PIL import Image
 
 BREAKOUT = np.array([0, 1, 3, 4])  # NOOP, FIRE, RIGHT and LEFT among the 18
 
+# The games of the EDT paper (Table 4).
+PAPER_GAMES = (
+    "Assault", "Asterix", "BankHeist", "BeamRider", "Breakout", "Centipede", "ChopperCommand", "Enduro",
+    "FishingDerby", "Freeway", "Frostbite", "Gravitar", "NameThisGame", "Phoenix", "Qbert", "Seaquest",
+    "TimePilot", "VideoPinball", "WizardOfWor", "Zaxxon",
+)  # fmt: skip
+
 
 class Game(NamedTuple):
     frames: np.ndarray

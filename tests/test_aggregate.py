@@ -4,10 +4,11 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from atari_files import PAPER_GAMES
 from scipy.stats import trim_mean
 
 from stitchrl import StitchError
-from stitchrl.envs.atari import PAPER_GAMES, REFERENCE_SCORES
+from stitchrl.envs.atari import REFERENCE_SCORES
 from stitchrl.evaluation.aggregate import aggregate, iqm, normalised
 
 # Table 5 of the EDT paper (Wu, Wang and Hamaya 2023): human, random, EDT, DT and IQL.

@@ -6,6 +6,7 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+from atari_files import PAPER_GAMES
 from gymnasium.utils.env_checker import check_env
 
 from stitchrl import StitchError
@@ -20,7 +21,7 @@ def play(env, seed, steps=100):
     return np.array(frames + [env.step(action)[0] for action in actions])
 
 
-@pytest.mark.parametrize(("game", "legal"), [*zip(atari.PAPER_GAMES, MINIMAL_ACTIONS, strict=True)])
+@pytest.mark.parametrize(("game", "legal"), [*zip(PAPER_GAMES, MINIMAL_ACTIONS, strict=True)])
 def test_the_papers_games_reset_and_step(game, legal):
     atari.register()
     with gymnasium.make(atari.environment(game).id) as env:

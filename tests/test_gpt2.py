@@ -6,9 +6,11 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
+from tasks import valve_log
 from torch.testing import assert_close
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2Model
 
+import stitchrl
 from stitchrl import StitchError
 from stitchrl.nets.gpt2 import load_gpt2
 from stitchrl.nets.transformer import Transformer, TransformerConfig
@@ -50,6 +52,14 @@ def assert_same_outputs(source, **settings):
 @pytest.mark.parametrize("layers", [1, 2, 3])
 def test_a_local_gpt2(tiny, layers):
     assert_same_outputs(tiny, layers=layers)
+
+
+def test_a_transformer_that_starts_afresh_in_a_resumed_run_starts_from_gpt2(tiny, tmp_path):
+    data, settings = valve_log("continuous", steps=60), dict(pretrained=tiny, width=16, lr=1e-9, quiet=True)
+    first, extended = (
+        stitchrl.train(data, "qedt", steps=steps, out=tmp_path, **settings) for steps in (1, 2)
+    )
+    assert_close(extended.actor.transformer.blocks.state_dict(), first.actor.transformer.blocks.state_dict())
 
 
 def test_the_real_gpt2():

@@ -8,11 +8,11 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from atari_files import PAPER_GAMES
 from gymnasium.spaces import Box, Discrete
 from tasks import play_along, same_weights
 
 import stitchrl
-from stitchrl.envs import atari
 from stitchrl.training.course import Course
 from stitchrl.training.registry import algorithms, find
 from stitchrl.training.returns import returns_to_go
@@ -139,7 +139,7 @@ def game_log(game):
 
 
 def test_the_papers_twenty_games_under_one_policy():
-    policy = stitchrl.train([game_log(game) for game in atari.PAPER_GAMES], steps=1, **small("edt"))
+    policy = stitchrl.train([game_log(game) for game in PAPER_GAMES], steps=1, **small("edt"))
     assert len({id(task.actor.action_head.weight) for task in policy.values()}) == 1
     assert len({id(task.scaling.vision.encoder.linear.weight) for task in policy.values()}) == 1
     assert {task.actor.config.bins for task in policy.values()} == {120}

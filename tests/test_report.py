@@ -87,6 +87,15 @@ def test_runs_of_the_first_release_and_of_several_tasks(tmp_path):
     assert all(name in page["scores"] for name in ("aem-discrete", "both: ValveContinuous-v0"))
 
 
+@pytest.mark.parametrize("holdout", [0, 0.5])
+def test_one_of_several_tasks_is_judged_on_what_it_held_out(holdout, tmp_path):
+    logs = [valve_log(kind) for kind in ("discrete", "continuous")]
+    stitchrl.train(logs, "iql", steps=1, out=(run := tmp_path / "both"), holdout=holdout, quiet=True)
+    asked = dict(data=logs[1], task="ValveContinuous-v0", episodes=0)
+    page = " ".join(sections(stitchrl.report(run, tmp_path / "page.html", **asked, **TOKEN)).values())
+    assert ("also trained on" in page, "held-out" in page) == (not holdout, bool(holdout))
+
+
 def test_a_driver_gets_its_metrics_and_a_clip(tmp_path):
     pytest.importorskip("highway_env")
     settings = {"duration": 2, "vehicles_count": 2}

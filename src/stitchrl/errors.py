@@ -1,10 +1,11 @@
 """How a user's mistake is reported."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from numbers import Integral
 from types import ModuleType
+from typing import Any
 
 
 class StitchError(ValueError):
@@ -13,6 +14,10 @@ class StitchError(ValueError):
 
 class DifferentTasks(StitchError):
     """Logs that cannot be joined, but can train one policy as separate tasks."""
+
+
+class UnusedOption(StitchError):
+    """An option for reading logs that this log's format cannot honour."""
 
 
 def choices(wrong: str, known: Iterable[str]) -> str:
@@ -27,6 +32,11 @@ def check_at_least(least: int, **values: int) -> None:
     for name, value in values.items():
         if not (isinstance(value, Integral) and value >= least):
             raise StitchError(f"{name} must be a whole number from {least} up, not {value!r}.")
+
+
+def check_version(path: object, fields: Mapping[str, Any], known: int) -> None:
+    if fields["format_version"] > known:
+        raise StitchError(f"{path} was written by a newer stitchrl. Upgrade to open it.")
 
 
 def require(module: str, extra: str) -> ModuleType:

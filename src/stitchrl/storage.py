@@ -9,15 +9,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from stitchrl.errors import StitchError
+from stitchrl.errors import StitchError, check_version
 from stitchrl.files import atomic
 
 FORMAT_VERSION = 2
-
-
-def check_version(path: Path, header: Mapping[str, Any]) -> None:
-    if header["format_version"] > FORMAT_VERSION:
-        raise StitchError(f"{path} was written by a newer stitchrl. Upgrade to open it.")
 
 
 def write_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -41,7 +36,7 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tenso
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[f"stitchrl.{kind}"])
-            check_version(path, header)
+            check_version(path, header, FORMAT_VERSION)
             # Copies, so that nothing stays mapped to a file that training will replace.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             tensors |= {name: tensors[first] for name, first in header.pop("aliases", {}).items()}

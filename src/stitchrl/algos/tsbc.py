@@ -33,9 +33,7 @@ class TSBCSettings(BCSettings):
     neighbours: Annotated[int, Field(ge=2)] = 16  # candidates near s, and as many near s′
     radius: PositiveFloat | None = None  # ε, in the log's units. Without it, distances are standardised
     min_gain: NonNegativeFloat = 0.1  # the share by which a new episode's return must beat the old one's
-    model_steps: PositiveInt | None = (
-        None  # for the forward, inverse and reward models; by default, steps / 4
-    )
+    model_steps: PositiveInt | None = None  # for each of the three models; by default, steps / 4
     value_steps: PositiveInt | None = None  # in each pass; by default, steps / 2
     model_lr: PositiveFloat = 1e-3
     forward_hidden: Widths = (128, 128)
@@ -283,9 +281,8 @@ class TSBC(BC):
         values, is_step = in_chunks(value, log.observations), log.remaining > 0
 
         def best(rows: Tensor) -> Tensor:
-            candidates = torch.cat(
-                [rows[:, None] + 1, near[rows] + 1, near[rows + 1]], 1
-            )  # the logged one first
+            # The logged next state comes first.
+            candidates = torch.cat([rows[:, None] + 1, near[rows] + 1, near[rows + 1]], 1)
             densities = forward(log.observations[rows], log.observations[candidates])[elites]
             passed = likely_enough(densities, densities[..., 0]) & is_step[candidates]
             worth = values[candidates].masked_fill(~passed, -torch.inf)

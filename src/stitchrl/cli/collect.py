@@ -33,7 +33,7 @@ def collect(
         learner_steps: How long the learner trains before it plays a medium or expert log.
         settings: A setting of the learner, or an acting setting of the run, as KEY=VALUE. May be repeated.
         env_settings: A setting of the simulator as KEY=VALUE, such as traffic_density=0.2. May be repeated.
-        workers: Processes for the environments. By default one per core for a driving simulator, else none.
+        workers: Processes for the environments. By default none, or for driving one per core, up to 8.
     """
     from stitchrl.collection.collect import collect
     from stitchrl.policy.policy import load_policy

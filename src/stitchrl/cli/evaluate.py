@@ -36,7 +36,7 @@ def evaluate(
         max_steps: Where to cut an episode, if the environment's own time limit has not come first.
         settings: An acting setting as KEY=VALUE, such as history=5. May be repeated.
         env_settings: A setting of the simulator as KEY=VALUE, such as traffic_density=0.2. May be repeated.
-        workers: Processes for the environments. By default one per core for a driving simulator, else none.
+        workers: Processes for the environments. By default none, or for driving one per core, up to 8.
         video: An .mp4 or .gif file for a clip of the first episode.
         json: Print one JSON object.
     """

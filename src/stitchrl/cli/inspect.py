@@ -1,12 +1,10 @@
-"""stitchrl inspect"""
-
-from json import dumps
 from typing import Annotated
 
 from cyclopts import Parameter
 from rich.console import Console
 
 from stitchrl.cli.columns import Columns
+from stitchrl.cli.options import JsonFlag, print_json
 
 
 def inspect(
@@ -14,7 +12,7 @@ def inspect(
     /,
     *more_logs: Annotated[str, Parameter(show=False)],
     env: str | None = None,
-    json: Annotated[bool, Parameter(negative="")] = False,
+    json: JsonFlag = False,
     columns: Columns = Columns(),  # noqa: B008 (it is frozen)
 ) -> None:
     """Show what a log holds, and what is wrong with it.
@@ -28,6 +26,6 @@ def inspect(
 
     result = audit.inspect(columns.load([log, *more_logs], env))
     if json:
-        print(dumps(result.as_dict()))
+        print_json(result.as_dict())
     else:
         Console().print(summary.render(result))

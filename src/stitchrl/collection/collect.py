@@ -67,7 +67,7 @@ def collect(
         noise: The share of actions that are replaced by random ones. Not for "medium-replay".
         learner_steps: For "medium" and "expert".
         env_settings: The simulator's settings. The log records them.
-        workers: Processes for the environments. By default one per core for a driving simulator, else none.
+        workers: Processes for the environments. By default none, or for driving one per core, up to 8.
         quiet: Show no progress.
         settings: The learner's settings, or the policy's acting settings.
     """

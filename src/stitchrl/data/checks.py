@@ -71,9 +71,7 @@ def _values(data: Dataset) -> Iterator[Finding]:
             yield Finding(
                 "constant_column", f"Some {role} never change, so the policy will {effect}: {listed}."
             )
-        elif constant and not (
-            low[0] and data.terminated.any()
-        ):  # a cost for each step counts if episodes can end
+        elif constant and not (low[0] and data.terminated.any()):  # a step cost counts if episodes end
             message = f"Every reward is {low[0]:g}, so no behaviour is better than another. Check --reward."
             yield Finding("constant_reward", message)
 

@@ -18,7 +18,7 @@ from stitchrl.data.dataset import PER_STEP, Dataset
 from stitchrl.data.frames import pieces
 from stitchrl.data.origin import Finding, Origin, Places
 from stitchrl.envs import catalog
-from stitchrl.errors import StitchError
+from stitchrl.errors import StitchError, check_version
 from stitchrl.spaces import Record, Task
 
 FORMAT_VERSION = 1
@@ -73,8 +73,7 @@ def write(
 def read(path: Path) -> Dataset:
     """Map the store into memory. No frame is read."""
     fields = json.loads((path / HEADER).read_bytes())
-    if fields["format_version"] > FORMAT_VERSION:
-        raise StitchError(f"{path} was written by a newer stitchrl. Upgrade to open it.")
+    check_version(path, fields, FORMAT_VERSION)
     header = Header.model_validate(fields)
     task, columns = header.task, dict[str, Any]()
     for name, (dtype, row) in _layout(task, header.optional).items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
-from stitchrl.errors import StitchError, choices
+from stitchrl.errors import StitchError, UnusedOption, choices
 from stitchrl.spaces import Environment
 
 BadRows = Literal["refuse", "drop", "split"]
@@ -79,4 +79,4 @@ class Options:
         """An option that a format cannot honour is an error, never ignored."""
         for name in names:
             if getattr(self, name) != getattr(Options, name):
-                raise StitchError(f"--{name.replace('_', '-')} does not apply to {source}. Leave it out.")
+                raise UnusedOption(f"--{name.replace('_', '-')} does not apply to {source}. Leave it out.")

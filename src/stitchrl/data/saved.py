@@ -17,7 +17,7 @@ from stitchrl.data.origin import Finding, Origin, Places
 from stitchrl.data.readers import hdf5
 from stitchrl.data.readers.minari import MAIN_FILE, METADATA
 from stitchrl.envs import catalog
-from stitchrl.errors import StitchError
+from stitchrl.errors import StitchError, check_version
 from stitchrl.files import atomic
 from stitchrl.spaces import Actions, ContinuousActions, Record, Task
 
@@ -60,8 +60,7 @@ def read(file: hdf5.File) -> Dataset | None:
     if HEADER not in file.attrs:
         return None
     fields = json.loads(file.attrs[HEADER])
-    if fields["format_version"] > FORMAT_VERSION:
-        raise StitchError(f"{file.filename} was written by a newer stitchrl. Upgrade to open it.")
+    check_version(file.filename, fields, FORMAT_VERSION)
     header = Header.model_validate(fields)
     if len(file) > header.episodes:
         return None

@@ -20,13 +20,6 @@ FRAME_SKIP = 4
 STICKY_ACTIONS = 0.25
 MAX_STEPS = 27_000  # half an hour of play
 
-# The games of the EDT paper (Table 4).
-PAPER_GAMES = (
-    "Assault", "Asterix", "BankHeist", "BeamRider", "Breakout", "Centipede", "ChopperCommand", "Enduro",
-    "FishingDerby", "Freeway", "Frostbite", "Gravitar", "NameThisGame", "Phoenix", "Qbert", "Seaquest",
-    "TimePilot", "VideoPinball", "WizardOfWor", "Zaxxon",
-)  # fmt: skip
-
 # Random and human scores on Atari-57, as DeepMind's DQN Zoo lists them. Random play in Video Pinball is the
 # EDT paper's 0: DQN Zoo's 16,256.9 is so near the human score that this one game would swamp any mean.
 REFERENCE_SCORES = {

@@ -105,9 +105,8 @@ class MetaDrive(gymnasium.Env[NDArray[np.float32], Any]):
 
         if engine_initialized():
             raise StitchError("MetaDrive allows one environment in each process. Close the other one first.")
-        with patch.object(
-            BaseEngine, "try_pull_asset"
-        ):  # physics, lidar and the top-down view need no assets
+        # Physics, lidar and the top-down view need no assets.
+        with patch.object(BaseEngine, "try_pull_asset"):
             self.simulator.lazy_init()
         self.started = True
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
-from stitchrl.errors import StitchError
+from stitchrl.errors import StitchError, UnusedOption
 from stitchrl.estimation.verdict import FEWEST_EPISODES
 from stitchrl.training.logs import LogRecord, LogSource, hold_out
 
@@ -30,10 +30,8 @@ def open_log(logs: Logs, data: Any = None, **reading: Any) -> Dataset:
             return load(data, **reading)
         try:
             return source.load(data, **changes)
-        except StitchError as error:
-            if "does not apply to" in str(error):  # a format that needs none of the run's options
-                return load(data, **reading)
-            raise
+        except UnusedOption:  # a format that needs none of the run's options
+            return load(data, **reading)
 
     for run, record in logs.items():
         if not (record and record.source.names):

@@ -14,7 +14,7 @@ from stitchrl.data.audit import check
 from stitchrl.data.dataset import Dataset
 from stitchrl.device import seeded
 from stitchrl.errors import StitchError
-from stitchrl.estimation.candidates import Runs, candidates
+from stitchrl.estimation.candidates import Candidate, Runs, candidates
 from stitchrl.estimation.episodes import in_stretches, open_log, unseen_part
 from stitchrl.estimation.fqe import FQE, Evidence, FQESettings
 from stitchrl.estimation.importance import reweigh, usable_probabilities
@@ -56,7 +56,19 @@ def estimate(
         quiet: Show no progress.
         settings: The estimator's settings, such as `discount`.
     """
-    resolved, runs = parse(FQESettings, settings, "estimate"), candidates(policies, task, checkpoints)
+    return estimate_open(candidates(policies, task, checkpoints), data, settings, seed, quiet, checkpoints)
+
+
+def estimate_open(
+    runs: dict[str, Candidate],
+    data: Any,
+    settings: dict[str, Any],
+    seed: int,
+    quiet: bool,
+    checkpoints: bool = False,
+) -> Estimate:
+    """`estimate`, for policies that are already open."""
+    resolved = parse(FQESettings, settings, "estimate")
     whole = open_log({name: run.log for name, run in runs.items()}, data)
     _refuse_unfit(whole, resolved.discount)
     log, notes = unseen_part(whole, [run.log for run in runs.values()])

@@ -46,9 +46,7 @@ class Evidence:
         discount, rows = settings.discount, replay.transitions
         self.first, self.last = replay.episode_bounds()
         self.weights = resample(settings.members, len(self.first))
-        self.owners = torch.searchsorted(
-            self.last + 1, torch.arange(len(replay.rewards))
-        )  # each row's episode
+        self.owners = torch.searchsorted(self.last + 1, torch.arange(len(replay.rewards)))  # rows' episodes
 
         # The networks learn each value's distance from the one constant that balances the backups.
         rewards, leaks = replay.rewards.double(), 1 - discount * replay.continues.double()

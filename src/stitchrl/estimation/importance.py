@@ -78,9 +78,8 @@ def _log_ratios(data: Dataset, fqe: FQE) -> Floats:
     if data.task.actions.kind == "discrete":
         likelihoods = np.where(chosen == data.actions, 0, -np.inf)
     else:
-        widths = data.actions.std(0, dtype=np.float64) * data.episodes ** (
-            -1 / (chosen.shape[1] + 4)
-        )  # Scott
+        # Scott's rule.
+        widths = data.actions.std(0, dtype=np.float64) * data.episodes ** (-1 / (chosen.shape[1] + 4))
         gaps, widths = (chosen - data.actions)[:, widths > 0], widths[widths > 0]
         likelihoods = -(0.5 * np.square(gaps / widths) + np.log(widths * np.sqrt(2 * np.pi))).sum(1)
     return likelihoods - np.log(data.action_probs, dtype=np.float64)

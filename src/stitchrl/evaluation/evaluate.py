@@ -96,7 +96,7 @@ def evaluate(
         parallel: The most episodes played at once.
         max_steps: Where to cut an episode, if the environment's own time limit has not come first.
         env_settings: The simulator's settings, over those that the log recorded.
-        workers: Processes for the environments. By default one per core for a driving simulator, else none.
+        workers: Processes for the environments. By default none, or for driving one per core, up to 8.
         video: An .mp4 or .gif file for a clip of the first episode.
         quiet: Show no progress.
         settings: Acting settings, as in `Policy.adjust`.

@@ -34,9 +34,8 @@ class Camera:
         [frame] = self.envs.call("render", {0: {}})
         if np.ndim(frame) != 3:
             raise StitchError('A clip needs an environment that was made with render_mode="rgb_array".')
-        self.writer.append_data(
-            frame[: len(frame) // 2 * 2, : frame.shape[1] // 2 * 2]
-        )  # H.264 needs even sides
+        # H.264 needs even sides.
+        self.writer.append_data(frame[: len(frame) // 2 * 2, : frame.shape[1] // 2 * 2])
 
 
 @contextmanager

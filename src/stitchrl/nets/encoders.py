@@ -5,8 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from stitchrl.device import has_bfloat16
 from stitchrl.errors import StitchError, choices
-from stitchrl.nets.transformer import has_bfloat16
 
 Kind = Literal["nature", "drq"]
 

@@ -1,6 +1,5 @@
 """The transformer that DT and EDT share."""
 
-from functools import cache
 from typing import Annotated, Self
 
 import torch
@@ -8,6 +7,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from stitchrl.device import has_bfloat16
 from stitchrl.nets.dropout import Dropout
 from stitchrl.nets.linear import Linear
 from stitchrl.settings import Config
@@ -121,14 +121,6 @@ def _trim(tokens: Tensor, visible: Tensor, outputs: int | Tensor) -> tuple[Tenso
         return tokens[:, -outputs:].contiguous(), visible[..., -outputs:, :]
     windows = torch.arange(tokens.shape[0], device=tokens.device)
     return tokens[windows, outputs][:, None], visible[outputs][:, None, None]
-
-
-@cache
-def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def causal_mask(length: int, device: torch.device) -> Tensor:

@@ -20,9 +20,8 @@ class Sizes(Config):
 
 
 class SamplingConfig(Config):
-    top_actions: Fraction = (
-        0.0  # draw a discrete action from this share of the likeliest. At 0, take the best
-    )
+    # Draw a discrete action from this share of the likeliest. At 0, take the best.
+    top_actions: Fraction = 0.0
 
 
 class Step(NamedTuple):

@@ -49,7 +49,9 @@ class Agent:
         """Of the last `act`. Only ensembles have it."""
         members = getattr(self._actor.config, "members", 1)
         if members < 2:
-            raise StitchError("Only an ensemble has heads that can disagree. Train aem, rem or ensemble.")
+            raise StitchError(
+                "Only an ensemble has heads that can disagree. Train aem, rem, ensemble or qrdqn."
+            )
         if not self._time.any():
             raise StitchError("The uncertainty is that of the last decision. Call act first.")
         if "disagreement" not in self.memory or (limit := self._actor.config.disagreement_limit) is None:

@@ -17,8 +17,9 @@ from stitchrl.data.audit import Audit, inspect
 from stitchrl.data.dataset import Dataset
 from stitchrl.envs.simulators import is_driving
 from stitchrl.errors import StitchError
+from stitchrl.estimation.candidates import Candidate
 from stitchrl.estimation.episodes import open_log
-from stitchrl.estimation.estimate import estimate
+from stitchrl.estimation.estimate import estimate_open
 from stitchrl.estimation.results import Estimate, Interval, PolicyEstimate, Verdict
 from stitchrl.evaluation.evaluate import Evaluation, evaluate
 from stitchrl.reporting import decisions
@@ -96,8 +97,9 @@ class Comparison:
                 self.logged_interval = (self.logged_return - radius, self.logged_return + radius)
 
     def _estimate(self, data: Dataset) -> None:
-        wishes, runs = self.wishes, {result.subject.name: result.subject.run for result in self.results}
-        self.estimate = estimate(runs, data, seed=wishes.seed, quiet=wishes.quiet, **wishes.settings)
+        wishes, subjects = self.wishes, [result.subject for result in self.results]
+        runs = {subject.name: Candidate(subject.policy, subject.log) for subject in subjects}
+        self.estimate = estimate_open(runs, data, wishes.settings, wishes.seed, wishes.quiet)
         self.notes += self.estimate.notes
         found = {policy.run: policy for policy in self.estimate.policies}
         for result in self.results:

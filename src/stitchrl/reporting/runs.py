@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stitchrl.errors import StitchError
-from stitchrl.estimation.candidates import Run, Runs, by_name
+from stitchrl.estimation.candidates import Runs, by_name
 from stitchrl.policy.policy import POLICY_FILE, Policy, load_policies
 from stitchrl.studies.results import RESULTS_FILE, Result, read_results
 from stitchrl.studies.spec import output_folder, read_spec
@@ -24,7 +24,6 @@ Curves = dict[tuple[str, str], list[tuple[float, float]]]  # (stage, term) -> (u
 class Subject:
     name: str
     policy: Policy
-    run: Run  # as `estimate` takes it
     log: LogRecord | None = None
     record: dict[str, Any] = field(default_factory=dict)  # run.json
     curves: Curves = field(default_factory=dict)
@@ -46,7 +45,7 @@ def subjects(runs: Runs, task: str | None, notes: list[str], tables: dict[str, T
     found: list[Subject] = []
     for name, run in (named := by_name(runs)).items():
         if isinstance(run, Policy):
-            found.append(Subject(name, run.to("cpu"), run))
+            found.append(Subject(name, run.to("cpu")))
             continue
         path, results = _as_study(Path(run).expanduser())
         if results:
@@ -87,10 +86,10 @@ def _open(name: str, path: Path, task: str | None) -> Iterator[Subject]:
     opened, folder = load_policies(path, task), run_folder(path)
     record, curves = (read_run(folder) or {}, _curves(folder / METRICS_FILE)) if folder else ({}, {})
     if isinstance(opened, Policy):
-        yield Subject(name, opened, opened if task else path, LogRecord.beside(path, task), record, curves)
+        yield Subject(name, opened, LogRecord.beside(path, task), record, curves)
     else:
         for own, policy in opened.items():
-            yield Subject(f"{name}: {own}", policy, policy, LogRecord.beside(path, own), record, curves)
+            yield Subject(f"{name}: {own}", policy, LogRecord.beside(path, own), record, curves)
 
 
 def _curves(path: Path) -> Curves:

@@ -79,9 +79,8 @@ def _connect(ray: Any, address: str) -> None:
         if address != "auto":
             if not ((head := urlsplit(f"//{address}")).hostname and head.port) or head.path:
                 raise ValueError("give the head's HOST:PORT, or auto")
-            socket.create_connection(
-                (head.hostname, head.port), timeout=10
-            ).close()  # Ray retries for minutes
+            # Ray itself would retry for minutes.
+            socket.create_connection((head.hostname, head.port), timeout=10).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError) as error:
         raise StitchError(f"There is no Ray cluster to join at {address!r}: {error}") from None

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict, JsonValue, model_validator
 
-from stitchrl.errors import StitchError
+from stitchrl.errors import StitchError, check_version
 from stitchrl.files import atomic
 from stitchrl.spaces import Record
 
@@ -73,13 +73,12 @@ def read_results(path: Path) -> list[Result]:
         if not line.strip():
             continue
         try:
-            fields = json.loads(line)
-            if fields["format_version"] <= FORMAT_VERSION:
-                results.append(Result.model_validate(fields))
-                continue
+            check_version(path, fields := json.loads(line), FORMAT_VERSION)
+            results.append(Result.model_validate(fields))
+        except StitchError:
+            raise
         except (ValueError, KeyError, TypeError):
             raise StitchError(f"{path}, line {number} is not a study's result.") from None
-        raise StitchError(f"{path} was written by a newer stitchrl. Upgrade to open it.")
     if not results:
         raise StitchError(f"{path} holds no results.")
     return results

@@ -81,6 +81,10 @@ class Loop:
                 stderr.print(f"Stopped at update {step:,} and saved. The same command carries on from there.")
             raise KeyboardInterrupt
 
+    def starts_afresh(self, stage: str) -> bool:
+        """False without a folder: the team's leader has it, and the others take its weights."""
+        return (path := self._checkpoint(stage)) is not None and not path.exists()
+
     def forget_later_stages(self) -> None:
         """They stand on the earlier ones, so they start afresh when one of those trains further."""
         for path in set(checkpoints(self.folder) if self.folder else ()) - self._reached:

@@ -37,9 +37,7 @@ class FromPixels(Learner):
         assert isinstance(method.settings, PixelSettings) and method.replay.scaling.vision
         self.method, self.vision, self.pixels = method, method.replay.scaling.vision, method.settings
         self.frames, self.offsets = data.observations, data.offsets
-        self.first_rows = data.offsets[:-1] + np.arange(
-            data.episodes
-        )  # of the replay, which has final rows too
+        self.first_rows = data.offsets[:-1] + np.arange(data.episodes)  # the replay has final rows too
         # Batch n has a seed of its own, so that a resumed run draws ahead what an unbroken one did.
         self.register_buffer("first_seed", torch.randint(2**31, ()))
         self.register_buffer("draws", torch.zeros((), dtype=torch.int64))

@@ -8,9 +8,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from stitchrl.errors import StitchError
+from stitchrl.errors import StitchError, check_version
 from stitchrl.files import atomic
-from stitchrl.storage import FORMAT_VERSION, check_version
+from stitchrl.storage import FORMAT_VERSION
 
 RUN_FILE = "run.json"
 _LOCK_FILE = ".lock"
@@ -42,7 +42,7 @@ def read_run(folder: Path) -> dict[str, Any] | None:
         return None
     try:
         record: dict[str, Any] = json.loads(path.read_bytes())
-        check_version(path, record)
+        check_version(path, record, FORMAT_VERSION)
         record["settings"]["steps"], record["identity"].keys()
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         raise StitchError(f"{path} is not a stitchrl run's record. Choose another --out.") from None

@@ -122,6 +122,9 @@ def train(
 
         for method in course.methods:
             method.prepare(loop.fit)
+        with team().sharing_errors():
+            if earlier and loop.starts_afresh(MAIN_STAGE):  # only the stages before it were resumed
+                course.load_pretrained()
         loop.fit(MAIN_STAGE, course.learner, publish)
         return policy_at(resolved.steps).to("cpu")
 

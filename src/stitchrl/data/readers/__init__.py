@@ -1,1 +1,1 @@
-"""One reader for each format. A reader returns `Rows`; `build` does the rest."""
+"""One reader for each format. Most return `Rows`, for `build` to finish. Atari's return a `Dataset`."""
