@@ -320,6 +320,28 @@ def test_a_stitched_episode_follows_its_jumps_up_to_the_horizon():
     assert cut.continues[:3].tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("radius", [None, 0.3])
+def test_neighbours_are_nearly_the_nearest_and_within_the_radius(radius):
+    random = np.random.default_rng(0)
+    states = 50 + random.normal(size=(600, 3)) @ random.normal(size=(3, 8)) * (0.2 if radius else 1)
+    data = stitchrl.Dataset.from_arrays(
+        observations=states,
+        actions=random.uniform(-1, 1, (600, 1)),
+        rewards=np.ones(600),
+        terminals=np.arange(600) == 599,
+    )
+    algorithm = find("tsbc", "continuous")
+    log = build(algorithm, algorithm.resolve(None, {}), data, torch.device("cpu")).replay
+    points = tensor(states if radius else states / states.std(0))
+    distances = torch.cdist(points, points)
+    found = distances.gather(1, tsbc.nearest_steps(log, 4, radius)[:600])
+    exact = distances.topk(4, largest=False).values
+    if radius:  # a row with too few in reach stands in for the rest
+        assert found.max() <= radius + 1e-4 < exact.max()
+        exact = exact * (exact <= radius)
+    assert found.mean().item() == pytest.approx(exact.mean().item(), rel=0.15)
+
+
 def test_pessimism_of_1_makes_two_members_mean_their_minimum():
     assert_close(aac.lowered(tensor([[1.0, 5.0], [2.0, 2.0]]), 1), tensor([[-1.0, 3.0], [2.0, 2.0]]))
 

@@ -214,9 +214,12 @@ def nearest_steps(replay: Replay, count: int, radius: float | None) -> Tensor:
     if radius:
         gain = replay.scaling.observation_gain
         points = torch.where(gain > 0, points / gain, 0)
+    # The tree cuts along axes, and the principal ones suit correlated sensors. Turning keeps all distances.
+    points = points.double() - points.mean(0)
+    points = points @ torch.linalg.eigh(points.T @ points).eigenvectors
     # In many dimensions an exact search is close to quadratic. With `eps`, neighbours are nearly the nearest.
     _, found = KDTree(points[steps]).query(
-        points, count, eps=1, distance_upper_bound=radius or np.inf, workers=torch.get_num_threads()
+        points, count, eps=2, distance_upper_bound=radius or np.inf, workers=torch.get_num_threads()
     )
     own = np.arange(len(points))[:, None]
     return torch.from_numpy(np.where(found < len(steps), steps[found % len(steps)], own)).to(replay.device)
