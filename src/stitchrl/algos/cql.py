@@ -17,7 +17,7 @@ from stitchrl.training.replay import Batch
 class CQLSettings(SACSettings):
     steps: PositiveInt = 20_000
     entropy_backup: bool = False
-    alpha: NonNegativeFloat = 1.0
+    alpha: NonNegativeFloat = 5.0  # at 1, values diverge on the larger robots' logs
     samples: PositiveInt = 3  # actions from each of the three proposals
 
 

@@ -27,7 +27,7 @@ class QDTSettings(DTSettings):
     critic_hidden: Widths = (128, 128)
     critic_lr: PositiveFloat = 1e-3
     critic_actor_lr: PositiveFloat | None = None  # by default, `critic_lr`
-    critic_alpha: NonNegativeFloat = 1.0
+    critic_alpha: NonNegativeFloat | None = None  # by default, CQL's for this kind of action
     critic_samples: PositiveInt = 3
 
 
@@ -72,10 +72,11 @@ class QDT(DT):
             steps=steps,
             hidden=settings.critic_hidden,
             lr=settings.critic_lr,
-            alpha=settings.critic_alpha,
             discount=settings.discount,
             schedule=settings.schedule,
         )
+        if settings.critic_alpha is not None:
+            shared["alpha"] = settings.critic_alpha
         if replay.sizes.discrete:
             return DiscreteCQL(replay, DiscreteCQLSettings.model_validate(shared))
         continuous = dict(
