@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tables
 
 import stitchrl
 from stitchrl.training.registry import algorithms
@@ -38,6 +39,11 @@ def test_every_method_and_setting_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     names = {name for known in algorithms().values() for name in (known.name, *known.settings.model_fields)}
     assert sorted(name for name in names if not re.search(rf"`{name}[`=]", text)) == []
+
+
+def test_generated_tables_match_the_committed_results():
+    text = tables.PAGE.read_text(encoding="utf-8")
+    assert re.findall(r"generated: (\w+)", text) and tables.regenerated(text) == text
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
