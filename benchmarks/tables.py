@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 from stitchrl import study_table
+from stitchrl.studies import formats
 from stitchrl.studies.results import read_results
 
 HERE = Path(__file__).parent
@@ -22,8 +23,7 @@ ABLATIONS = ["AAC, even_share=1", "AAC, value_weight=0", "AAC, focus=0", "AAC, b
 
 
 def markdown(head, rows):
-    lines = ["| " + " | ".join(cells) + " |" for cells in [head, *rows]]
-    return "\n".join([lines[0], "|" + "---|" * len(head), *lines[1:], ""]).replace(" -", " −")
+    return formats.markdown([head, *rows], []).rstrip().replace(" -", " −") + "\n"
 
 
 def from_studies(names, rows=None, logs=None, first_seed=False):
@@ -46,7 +46,7 @@ def race():
     for algo, runs in methods.items():
         scores = [run["score"] for run in runs]
         means = [f"{fmean(run[key] for run in runs):,.0f}" for key in ("updates", "seconds")]
-        name = "Our default" if algo == "default" else f"d3rlpy's `{algo}`"
+        name = "Our default" if algo == "default" else f"d3rlpy's {algo}"
         rows.append([name, *(f"{score:.1f}" for score in [*scores, fmean(scores)]), *means])
     logs = [run["log"].replace("medium-replay", "mr") for run in runs]
     return markdown(["Method", *logs, "Mean", "Updates", "Seconds"], rows)
