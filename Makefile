@@ -1,7 +1,9 @@
-PYTHON ?= python3
+UV := $(or $(shell command -v uv),.uv/bin/uv)
 BIN := .venv/bin
+# Wheels only, so that nothing is compiled. MetaDrive's progressbar has no wheel, and is plain Python.
+INSTALL := $(UV) pip install -q --python .venv --compile-bytecode --only-binary :all: --no-binary progressbar -c constraints.txt
 
-.PHONY: demo test gpu format
+.PHONY: demo test gpu format pins
 
 demo: .venv/demo-ready
 	$(BIN)/stitchrl demo
@@ -22,13 +24,22 @@ format: .venv/test-ready
 	$(BIN)/ruff check --fix --exit-zero
 	$(BIN)/ruff format
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+pins: | $(UV)
+	$(UV) pip compile -q pyproject.toml --extra dev --upgrade --no-annotate --custom-compile-command "make pins" -o constraints.txt
 
-.venv/demo-ready: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e .
+# From outside the checkout, because pyenv refuses to run here until it has the Python of .python-version.
+.uv/bin/uv:
+	cd / && python3 -m venv "$(CURDIR)/.uv"
+	.uv/bin/python -m pip install -q --only-binary :all: uv
+
+# uv finds that Python, or downloads it.
+.venv/pyvenv.cfg: .python-version | $(UV)
+	$(UV) venv -q --clear
+
+.venv/demo-ready: pyproject.toml constraints.txt .venv/pyvenv.cfg | $(UV)
+	$(INSTALL) -e .
 	touch $@
 
-.venv/test-ready: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+.venv/test-ready: pyproject.toml constraints.txt .venv/pyvenv.cfg | $(UV)
+	$(INSTALL) -e ".[dev]"
 	touch $@ .venv/demo-ready

@@ -20,8 +20,8 @@ import torch
 
 import stitchrl
 from stitchrl.data import atari, frame_store
-from stitchrl.training.course import Course
 from stitchrl.training.registry import find
+from stitchrl.training.trainer import Trainer
 from stitchrl.training.update import Update
 
 GAME_STEPS = 2000
@@ -49,7 +49,7 @@ def forget(path, frames):
 
 def updater(data):
     edt = find("edt", "discrete")
-    return Update(Course(edt, edt.resolve(None, {}, [data.task]), {"": data}, torch.device("cpu")).learner)
+    return Update(Trainer(edt, edt.resolve(None, {}, [data.task]), {"": data}, torch.device("cpu")).learner)
 
 
 def train(path, allowed, steps):

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import stitchrl
-from stitchrl.data.d4rl import ROBOTS
+from stitchrl.data.readers.d4rl import ROBOTS
 from stitchrl.evaluation.aggregate import normalised
 
 

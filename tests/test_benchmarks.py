@@ -15,8 +15,8 @@ from speed_jobs import made_up
 from torch.testing import assert_close
 
 import stitchrl
-from stitchrl.training.course import build
 from stitchrl.training.registry import algorithms, find
+from stitchrl.training.trainer import build
 
 
 def test_every_method_has_a_case():

@@ -106,7 +106,7 @@ def test_an_interrupted_collection_resumes_exactly(kind, quality, blow, tmp_path
         try:
             resumed = stitchrl.collect(valve_id(kind), tmp_path / "log", **settings)
             break
-        except (KeyboardInterrupt, SystemExit):
+        except KeyboardInterrupt, SystemExit:
             assert quality in ("medium", "expert") or stitchrl.load(tmp_path / "log").steps > 0
     assert stops >= 2
     assert resumed.fingerprint == stitchrl.load(tmp_path / "log").fingerprint == whole.fingerprint

@@ -12,9 +12,9 @@ import stitchrl
 from stitchrl.algos import aac, aem, cql, iql, losses, qdt, qrdqn, rem, tsbc
 from stitchrl.policy.actor import Sizes
 from stitchrl.policy.ensemble import EnsembleConfig, QHeads
-from stitchrl.training.course import build
 from stitchrl.training.registry import find
 from stitchrl.training.replay import Batch
+from stitchrl.training.trainer import build
 
 LOG2, LOG3 = math.log(2), math.log(3)
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
@@ -343,7 +343,7 @@ def test_neighbours_are_nearly_the_nearest_and_within_the_radius(radius):
 
 
 def test_pessimism_of_1_makes_two_members_mean_their_minimum():
-    assert_close(aac.lowered(tensor([[1.0, 5.0], [2.0, 2.0]]), 1), tensor([[-1.0, 3.0], [2.0, 2.0]]))
+    assert_close(aac.pessimistic(tensor([[1.0, 5.0], [2.0, 2.0]]), 1), tensor([[-1.0, 3.0], [2.0, 2.0]]))
 
 
 def test_guidance_climbs_the_value_and_imitates_the_better_logged_actions():

@@ -11,8 +11,8 @@ from tasks import METHODS, play_along, same_weights, small, valve_log
 import stitchrl
 from stitchrl.algos.dqn import DQNSettings
 from stitchrl.training import loop
-from stitchrl.training.course import build
 from stitchrl.training.registry import find
+from stitchrl.training.trainer import build
 from stitchrl.training.update import Update
 
 every_method = pytest.mark.parametrize(("algo", "kind"), METHODS)

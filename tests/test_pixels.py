@@ -13,9 +13,9 @@ from gymnasium.spaces import Box, Discrete
 from tasks import play_along, same_weights
 
 import stitchrl
-from stitchrl.training.course import Course
 from stitchrl.training.registry import algorithms, find
 from stitchrl.training.returns import returns_to_go
+from stitchrl.training.trainer import Trainer
 
 ALGOS = sorted(
     name for (name, kind), known in algorithms().items() if kind == "discrete" and known.method.pixels
@@ -68,7 +68,7 @@ def small(algo, **settings):
 
 def course(data, algo, **settings):
     algorithm = find(algo, "discrete")
-    return Course(algorithm, algorithm.resolve(None, settings, [data.task]), {"": data}, torch.device("cpu"))
+    return Trainer(algorithm, algorithm.resolve(None, settings, [data.task]), {"": data}, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("algo", ["edt", "dt", "bc", "iql", "aem"])

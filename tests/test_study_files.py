@@ -5,7 +5,7 @@ from typing import get_type_hints
 
 import pytest
 
-from stitchrl.data import d4rl
+from stitchrl.data.readers import d4rl
 from stitchrl.envs.atari import REFERENCE_SCORES
 from stitchrl.spaces import ContinuousActions, DiscreteActions, Environment, Observations, Task
 from stitchrl.studies.plan import _for_log, _row_labels, _trainings

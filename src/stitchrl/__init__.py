@@ -7,7 +7,7 @@ from stitchrl.errors import StitchError
 
 if TYPE_CHECKING:
     from stitchrl.collection.collect import collect
-    from stitchrl.data.audit import inspect
+    from stitchrl.data.audit.audit import inspect
     from stitchrl.data.dataset import Dataset
     from stitchrl.data.load import load
     from stitchrl.envs.make import make_env
@@ -59,7 +59,7 @@ _HOMES = {
     "estimate": "estimation.estimate",
     "evaluate": "evaluation.evaluate",
     "export": "exporting.export",
-    "inspect": "data.audit",
+    "inspect": "data.audit.audit",
     "load": "data.load",
     "load_policy": "policy.policy",
     "make_env": "envs.make",

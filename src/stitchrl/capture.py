@@ -2,13 +2,10 @@
 
 import gc
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 
 WARM_UP = 3  # plain calls, in which libraries choose their kernels and make their workspaces
-
-T = TypeVar("T")
 
 
 class CudaRecorder:
@@ -17,7 +14,7 @@ class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, torch.cuda.Stream(device)
 
-    def run(self, work: Callable[[], T]) -> T:
+    def run[T](self, work: Callable[[], T]) -> T:
         main = torch.cuda.current_stream(self.device)
         self.stream.wait_stream(main)
         with torch.cuda.stream(self.stream):
@@ -25,7 +22,7 @@ class CudaRecorder:
         main.wait_stream(self.stream)
         return result
 
-    def record(self, work: Callable[[], T]) -> Callable[[], T]:
+    def record[T](self, work: Callable[[], T]) -> Callable[[], T]:
         """Recording runs no kernel, so it changes no weight and uses up no random number."""
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # freeing an older graph would break the recording
@@ -47,7 +44,7 @@ def recorder(device: torch.device) -> CudaRecorder | None:
     return CudaRecorder(device) if device.type == "cuda" else None
 
 
-class Captured(Generic[T]):
+class Captured[T]:
     """Each call does `work` once. After the first few, it is a replay that overwrites the same result.
 
     So `work` must read only tensors that are changed in place, keep its shapes, and never wait for the device.

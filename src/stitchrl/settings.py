@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from numbers import Integral
 from types import NoneType
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
@@ -25,10 +25,8 @@ Widths = Annotated[tuple[PositiveInt, ...], BeforeValidator(_split_widths), Fiel
 Fraction = Annotated[float, Field(ge=0, le=1)]
 InnerFraction = Annotated[float, Field(gt=0, lt=1)]
 
-C = TypeVar("C", bound=Config)
 
-
-def parse(kind: type[C], values: Mapping[str, Any], owner: str) -> C:
+def parse[C: Config](kind: type[C], values: Mapping[str, Any], owner: str) -> C:
     """Build `kind` from values or from their text, as `--set` gives them."""
     for key in values:
         if key not in kind.model_fields:

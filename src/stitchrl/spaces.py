@@ -111,6 +111,11 @@ class ContinuousActions(Record):
     def names(self) -> list[str]:
         return list(self.columns) or [f"actions[{index}]" for index in range(self.size)]
 
+    @property
+    def label_counts(self) -> tuple[int, ...]:
+        """For each encoded column, its number of labels, or 0 where it is continuous."""
+        return (0,) * self.size
+
     def encode(self, actions: Any) -> NDArray[np.float32]:
         """A batch in the user's form -> [B, size]."""
         if self.columns and (parts := named_parts(actions)) is not None:
@@ -135,6 +140,10 @@ class DiscreteActions(Record):
     @property
     def size(self) -> int:
         return len(self.labels)
+
+    @property
+    def label_counts(self) -> tuple[int, ...]:
+        return (self.size,)
 
     def encode(self, actions: Any) -> NDArray[np.int64]:
         """Labels [B] -> indices [B]."""
@@ -163,7 +172,47 @@ class DiscreteActions(Record):
         )
 
 
-Actions = ContinuousActions | DiscreteActions
+class ActionPart(Record):
+    """A named part of a mixed action: a table's column, or an entry of a Dict, Tuple or MultiDiscrete."""
+
+    name: str
+    space: Annotated[ContinuousActions | DiscreteActions, Field(discriminator="kind")]
+    shape: tuple[int, ...] = ()  # of one continuous value
+
+
+class MixedActions(Record):
+    """Several parts, of which at least one is discrete. Encoded, a label is its index among float32 columns."""
+
+    kind: Literal["mixed"] = "mixed"
+    parts: tuple[ActionPart, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.label_counts)
+
+    @property
+    def label_counts(self) -> tuple[int, ...]:
+        return tuple(count for part in self.parts for count in part.space.label_counts)
+
+    def encode(self, actions: Any) -> NDArray[np.float32]:
+        """The parts by name -> [B, size]."""
+        if (given := named_parts(actions, tuples=True)) is None:
+            raise StitchError(f"Give the actions by name: {', '.join(part.name for part in self.parts)}.")
+        blocks = [part.space.encode(_pick(given, part.name)) for part in self.parts]
+        return _side_by_side([block.reshape(len(block), -1).astype(np.float32) for block in blocks])
+
+    def decode(self, actions: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """[B, size] -> each part's labels [B] or numbers [B, *shape], by name."""
+        ends = np.cumsum([len(part.space.label_counts) for part in self.parts])
+        return {
+            part.name: part.space.decode(block[:, 0].astype(np.int64))
+            if part.space.kind == "discrete"
+            else block.reshape(-1, *part.shape)
+            for part, block in zip(self.parts, np.split(actions, ends[:-1], axis=1), strict=True)
+        }
+
+
+type Actions = ContinuousActions | DiscreteActions | MixedActions
 
 
 class Environment(Record):

@@ -4,7 +4,7 @@ import pytest
 
 import stitchrl
 from stitchrl import Dataset, StitchError
-from stitchrl.data.rows import last_rows
+from stitchrl.data.readers.rows import last_rows
 
 
 def arrays(steps=12, **changes):

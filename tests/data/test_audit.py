@@ -9,8 +9,8 @@ import pytest
 import stitchrl
 from stitchrl import StitchError, load
 from stitchrl.cli import main
-from stitchrl.data import audit
-from stitchrl.data.rows import last_rows
+from stitchrl.data.audit import audit
+from stitchrl.data.readers.rows import last_rows
 
 
 def findings(source, **options):

@@ -7,7 +7,8 @@ import polars as pl
 import pytest
 
 from stitchrl import Dataset, StitchError, load
-from stitchrl.data import audit, saved
+from stitchrl.data.audit import audit
+from stitchrl.data.storage import saved
 from stitchrl.spaces import Environment
 
 

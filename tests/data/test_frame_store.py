@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 
 import stitchrl
 from stitchrl import Dataset, StitchError
-from stitchrl.data import frame_store, frames, memory
+from stitchrl.data import frame_store
 from stitchrl.data.atari import episode
-from stitchrl.data.audit import check
+from stitchrl.data.audit.audit import check
+from stitchrl.data.readers import memory
+from stitchrl.data.storage import frames
 
 
 def games(lengths, seed=0):

@@ -15,11 +15,11 @@ from stitchrl.nets.mlp import mlp
 from stitchrl.policy.actor import Sizes, forbid
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.settings import Config, Fraction, Widths
+from stitchrl.training.distributed import process_group
 from stitchrl.training.lookahead import Lookahead
 from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay
-from stitchrl.training.team import team
 
 VALUE_SCALE = 10.0  # values reach tens of unit rewards, which a fresh network would take long to grow to
 MAX_WEIGHT = 10.0
@@ -68,7 +68,7 @@ class Critic(nn.Module):
         return VALUE_SCALE * values.unflatten(0, observations.shape[:-1])
 
 
-def lowered(values: Tensor, pessimism: float) -> Tensor:
+def pessimistic(values: Tensor, pessimism: float) -> Tensor:
     """Each member's value [..., K], less a share of their disagreement. Of two at 1, the mean is their minimum."""
     return values - pessimism * (values - values.mean(-1, keepdim=True)).abs().mean(-1, keepdim=True)
 
@@ -79,9 +79,9 @@ def guided(values: Tensor, logged: Tensor, costs: Tensor, valid: Tensor, config:
     """
 
     def mean(terms: Tensor) -> Tensor:
-        return team().mean(masked_mean(terms, valid))
+        return process_group().mean(masked_mean(terms, valid))
 
-    own = lowered(values, config.pessimism).mean(-1)
+    own = pessimistic(values, config.pessimism).mean(-1)
     with torch.no_grad():
         advantages = logged.mean(-1) - own
         advantages = advantages - mean(advantages)
@@ -137,7 +137,7 @@ class AAC(Method):
         features = [batch.observations, actions, batch.next_observations, following - following.mean(1, True)]
         log_weights = self.attention(torch.cat(features, 1)).log_softmax(1)
         values = self.critic(batch.observations, batch.actions)
-        targets = backup(batch, lowered(following, settings.pessimism), settings.discount)
+        targets = backup(batch, pessimistic(following, settings.pessimism), settings.discount)
         self.seen = log_weights, values.detach(), targets  # for this update's actor phase
         weights = floored(log_weights, settings.even_share)
         return {"bellman": (weights * squared(values, targets)).sum(1).mean(), "value": targets.mean()}

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stitchrl.policy.actor import forbid
+from stitchrl.training.distributed import process_group
 from stitchrl.training.replay import Batch
-from stitchrl.training.team import team
 
 Penalty = Callable[[Tensor, Tensor], Tensor]
 
@@ -46,7 +46,7 @@ def imitation(outputs: Tensor, actions: Tensor, allowed: Tensor | None) -> Tenso
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     check_same_shape(values, valid)
-    return (values * valid).sum() / team().mean(valid.sum(dtype=values.dtype)).clamp(min=1e-6)
+    return (values * valid).sum() / process_group().mean(valid.sum(dtype=values.dtype)).clamp(min=1e-6)
 
 
 def taken(values: Tensor, actions: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from torch import Tensor
 from stitchrl.algos.losses import backup, squared, twin_error
 from stitchrl.nets.critics import Critics
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
+from stitchrl.training.distributed import process_group
 from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay
-from stitchrl.training.team import team
 
 
 class TD3Settings(CriticSettings, DirectConfig):
@@ -22,7 +22,7 @@ class TD3Settings(CriticSettings, DirectConfig):
 
 def relative_value(values: Tensor) -> Tensor:
     """Mean Q over mean |Q|, which frees the balance with imitation from the rewards' scale."""
-    return values.mean() / team().mean(values.detach().abs().mean()).clamp(min=1e-6)
+    return values.mean() / process_group().mean(values.detach().abs().mean()).clamp(min=1e-6)
 
 
 def smoothed(actions: Tensor, noise: float, clip: float) -> Tensor:

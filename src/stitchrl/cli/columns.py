@@ -54,7 +54,7 @@ class Columns:
     encoding: str = "utf-8"
     """The encoding of text files."""
 
-    def load(self, logs: Sequence[str], env: str | None) -> "Dataset":
+    def load(self, logs: Sequence[str], env: str | None) -> Dataset:
         from stitchrl.data.load import load
 
         return load(list(logs), env=env, **asdict(self))

@@ -22,7 +22,7 @@ def inspect(
         env: The Gymnasium environment that the log came from.
         json: Print one JSON object.
     """
-    from stitchrl.data import audit, summary
+    from stitchrl.data.audit import audit, summary
 
     result = audit.inspect(columns.load([log, *more_logs], env))
     if json:

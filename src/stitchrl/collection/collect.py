@@ -115,7 +115,7 @@ def collect(
             recipe["learner"] = learner_settings.model_dump(mode="json", include=named)
 
         repeatable = environment is not None and not callable(behaviour)
-        work = stack.enter_context(_workshop(path, recipe, repeatable))
+        work = stack.enter_context(_staging_folder(path, recipe, repeatable))
         log = Recording(task, steps, recipe, path)
         if learns and log.room:
             history = (
@@ -172,7 +172,7 @@ def _saved_recipe(path: Path | None) -> dict[str, Any]:
 
 
 @contextmanager
-def _workshop(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> Iterator[Path | None]:
+def _staging_folder(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> Iterator[Path | None]:
     """Check that `path` is free or holds this very log, and yield a folder that lasts until the log is whole."""
     if path is None:
         yield None

@@ -15,11 +15,11 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.envs.fleet import Fleet
 from stitchrl.envs.make import step_limit
 from stitchrl.envs.play import play
-from stitchrl.policy.policy import Origin, Policy
+from stitchrl.policy.policy import Policy, Provenance
 from stitchrl.settings import Config, Fraction, Widths
-from stitchrl.training.course import fit_scaling
 from stitchrl.training.method import Learner, Phase, Schedule, Sync
 from stitchrl.training.replay import Episodes, Replay
+from stitchrl.training.trainer import fit_scaling
 
 
 class Exploration(Config):
@@ -80,7 +80,7 @@ class OnlineLearner(Learner):
 
     def policy(self) -> Policy:
         algo, updates = "sac" if isinstance(self.method, SAC) else "dqn", int(self.updates)
-        origin = Origin(algo=algo, steps=updates, planned_steps=updates, logged_return=np.nan)
+        origin = Provenance(algo=algo, steps=updates, planned_steps=updates, logged_return=np.nan)
         return Policy(self.history.task, self.replay.scaling, self.method.actor, origin)
 
     def sample(self) -> Any:

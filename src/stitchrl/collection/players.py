@@ -88,6 +88,6 @@ class NoisyPlayer:
             discrete = isinstance(self.space, Discrete)
             if (action == answer and self.space.contains(action)) if discrete else np.isfinite(action).all():
                 return action
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             pass
         raise StitchError(f"The policy answered {answer!r}, which is not an action of {self.space}.")

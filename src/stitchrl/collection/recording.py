@@ -8,12 +8,13 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector.utils import create_empty_array
 
-from stitchrl.data import combine, encoding
+from stitchrl.data import combine
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Places
-from stitchrl.data.rows import Rows
+from stitchrl.data.readers import encoding
+from stitchrl.data.readers.rows import Rows
 from stitchrl.envs.fleet import Description
 from stitchrl.envs.play import Episode
 from stitchrl.errors import StitchError

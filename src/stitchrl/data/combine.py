@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitchrl.data.dataset import PER_EPISODE, PER_STEP, Dataset
-from stitchrl.data.encoding import encode_actions
-from stitchrl.data.frames import Frames
 from stitchrl.data.origin import Origin, Places
+from stitchrl.data.readers.encoding import encode_actions
+from stitchrl.data.storage.frames import Frames
 from stitchrl.errors import DifferentTasks, StitchError
 from stitchrl.spaces import Actions, ContinuousActions, DiscreteActions, Observations, Task, fold
 

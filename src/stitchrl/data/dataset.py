@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import JsonValue
 
-from stitchrl.data import frames
-from stitchrl.data.encoding import as_array
 from stitchrl.data.options import COLUMN_OPTIONS, Options
 from stitchrl.data.origin import Origin, Places
-from stitchrl.data.rows import Rows
+from stitchrl.data.readers.encoding import as_array
+from stitchrl.data.readers.rows import Rows
+from stitchrl.data.storage import frames
 from stitchrl.errors import StitchError
 from stitchrl.spaces import DiscreteActions, Environment, Task
 
@@ -53,6 +53,8 @@ class Dataset:
     origin: Origin | None = None  # what its reader noticed
     life_lost: NDArray[np.bool_] | None = None  # [N]: the action cost a life, whether or not the game went on
     frame_digests: NDArray[np.uint8] | None = None  # [E, 32]: a frame store's hash of each episode's frames
+    continuing: bool = False  # the episodes are pieces of one unbroken record, in order of time
+    reward_expression: str | None = None  # what the rewards were computed by, over the log's columns
 
     @staticmethod
     def from_arrays(
@@ -69,14 +71,14 @@ class Dataset:
         env: str | Environment | None = None,
         discrete: bool | None = None,
         **options: Any,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Flat arrays with one row for each step, as in D4RL. The other options are those of `load`.
 
         `observations` may be named arrays, and may have one more row in each episode. `dones` is for a log
         with one flag for both terminals and time limits. `action_masks` has a column for each action number,
         or for each logged action. Arrays that already have the right type are shared, not copied.
         """
-        from stitchrl.data.build import build
+        from stitchrl.data.readers.build import build
 
         rows = Rows(
             places=Places.count("the arrays", len(as_array(rewards, "rewards"))),
@@ -156,7 +158,7 @@ class Dataset:
         actions = self.task.actions.decode(self.actions[rows])
         return Episode(self.observations[rows], actions, self.rewards[rows], bool(self.terminated[index]))
 
-    def filter(self, keep: ArrayLike | Callable[[Episode], object]) -> "Dataset":
+    def filter(self, keep: ArrayLike | Callable[[Episode], object]) -> Dataset:
         """The episodes chosen by a mask such as `data.returns > 0`, by their indices, or by a function."""
         from stitchrl.data import combine
 
@@ -173,7 +175,7 @@ class Dataset:
             raise StitchError("The filter keeps no episodes.")
         return combine.join([combine.select(self, episodes)])  # joining fits the action space to what is left
 
-    def split(self, fraction: float = 0.9, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+    def split(self, fraction: float = 0.9, *, seed: int = 0) -> tuple[Dataset, Dataset]:
         """A random `fraction` of the episodes, and the rest. Both keep the whole dataset's task."""
         from stitchrl.data import combine
 
@@ -187,7 +189,7 @@ class Dataset:
         return combine.select(self, np.sort(order[:size])), combine.select(self, np.sort(order[size:]))
 
     @staticmethod
-    def join(datasets: Sequence["Dataset"]) -> "Dataset":
+    def join(datasets: Sequence[Dataset]) -> Dataset:
         """The episodes of several logs of one task."""
         from stitchrl.data import combine
 
@@ -198,7 +200,8 @@ class Dataset:
 
         A log whose frames are on disk is written as a frame store, which Minari does not open.
         """
-        from stitchrl.data import frame_store, saved
+        from stitchrl.data import frame_store
+        from stitchrl.data.storage import saved
 
         if self.on_disk:
             frame_store.write(Path(path).expanduser(), [self], recipe=self.recipe)

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from pydantic import JsonValue, PositiveInt
 
 from stitchrl.data.dataset import PER_STEP, Dataset
-from stitchrl.data.frames import pieces
 from stitchrl.data.origin import Finding, Origin, Places
+from stitchrl.data.storage.frames import pieces
 from stitchrl.envs import catalog
 from stitchrl.errors import StitchError, check_version
 from stitchrl.spaces import Record, Task
@@ -94,7 +94,9 @@ def read(path: Path) -> Dataset:
     if "action_masks" in columns:
         columns["action_masks"] = _unpack_masks(columns["action_masks"], task.actions.size)
     return Dataset(
-        task=task.model_copy(update={"environment": task.environment and catalog.disarm(task.environment)}),
+        task=task.model_copy(
+            update={"environment": task.environment and catalog.without_module(task.environment)}
+        ),
         **columns,
         offsets=np.append(0, np.cumsum(lengths)),
         sequential=header.sequential,

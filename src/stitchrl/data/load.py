@@ -11,13 +11,14 @@ from typing import Any
 
 import h5py
 
-from stitchrl.data import frame_store, saved
-from stitchrl.data.build import build
-from stitchrl.data.damage import reading
+from stitchrl.data import frame_store
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import BadRows, Names, Options
 from stitchrl.data.readers import arrays, d3rlpy, dqn_replay, hdf5, minari, minari_atari, pickles, unplugged
-from stitchrl.data.rows import Rows
+from stitchrl.data.readers.build import build
+from stitchrl.data.readers.damage import reading
+from stitchrl.data.readers.rows import Rows
+from stitchrl.data.storage import saved
 from stitchrl.envs import atari, catalog
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Environment
@@ -130,7 +131,7 @@ def _load(source: Any, options: Options) -> Dataset:
 def _resolve(name: str) -> list[tuple[Path, Environment | None]]:
     """The files, or Minari folders, that a name stands for."""
     if name.startswith("d4rl:"):
-        from stitchrl.data import d4rl
+        from stitchrl.data.readers import d4rl
 
         return [d4rl.fetch(name.removeprefix("d4rl:"))]
     path, by_id = Path(name).expanduser(), minari.folder_of_id(name)

@@ -171,7 +171,7 @@ def shrink(screens: Frame) -> Frame:
     grey = screens.astype(np.float32)
     if screens.ndim == 4:
         grey = np.rint(grey @ np.array([0.2989, 0.587, 0.114], dtype=np.float32))
-    rows, columns = map(_area_weights, FRAME, grey.shape[1:])
+    rows, columns = map(_area_weights, FRAME, grey.shape[1:], strict=True)
     return np.rint(rows @ grey @ columns.T).astype(np.uint8)
 
 

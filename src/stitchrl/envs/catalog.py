@@ -46,7 +46,7 @@ def choose(given: str | Environment | None, logged: Environment | None) -> Envir
     return describe(given) if isinstance(given, str) else given
 
 
-def disarm(environment: Environment) -> Environment:
+def without_module(environment: Environment) -> Environment:
     """An environment that a file names, without the "module:" prefix that Gymnasium would import."""
     return environment.model_copy(update={"id": environment.id.rpartition(":")[2]})
 
@@ -73,10 +73,10 @@ def time_limit(environment: Environment) -> int | None:
     limit = environment.kwargs.get("max_episode_steps")
     if isinstance(limit, int):
         return limit
-    if is_highway(disarm(environment).id):  # which keeps its own time
+    if is_highway(without_module(environment).id):  # which keeps its own time
         return None
     try:
-        return gymnasium.spec(disarm(environment).id).max_episode_steps
+        return gymnasium.spec(without_module(environment).id).max_episode_steps
     except gymnasium.error.Error as error:
         raise StitchError(f"Gymnasium does not know the environment {environment.id!r}: {error}") from error
 
@@ -85,11 +85,11 @@ def spec_json(environment: Environment) -> str | None:
     """Gymnasium's own record of an environment, where it is registered and can be written down."""
     from stitchrl.envs.simulators import register
 
-    if (spec := register(disarm(environment).id)) is None or callable(spec.entry_point):
+    if (spec := register(without_module(environment).id)) is None or callable(spec.entry_point):
         return None
     kwargs: dict[str, Any] = spec.kwargs | environment.kwargs
     limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
     try:
         return replace(spec, kwargs=kwargs, max_episode_steps=limit).to_json()
-    except (TypeError, ValueError):  # a setting is a Python object
+    except TypeError, ValueError:  # a setting is a Python object
         return None

@@ -110,7 +110,7 @@ class _Worker:
     def receive(self) -> Any:
         try:
             answer = pickle.load(self.answers)
-        except (EOFError, pickle.UnpicklingError):
+        except EOFError, pickle.UnpicklingError:
             self.close()
             raise StitchError(
                 f"A simulator's worker process died, with exit code {self.process.returncode}. If memory ran out, "

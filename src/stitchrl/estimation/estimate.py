@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 from torch import Tensor
 
-from stitchrl.data.audit import check
+from stitchrl.data.audit.audit import check
 from stitchrl.data.dataset import Dataset
 from stitchrl.device import seeded
 from stitchrl.errors import StitchError

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class MultiTaskEvaluation:
-    tasks: dict[str, "Evaluation"]
+    tasks: dict[str, Evaluation]
     normalized_score: float | None  # the mean over the tasks; None unless each has reference returns
     normalized_iqm: float | None
 
     @staticmethod
-    def of(tasks: dict[str, "Evaluation"]) -> "MultiTaskEvaluation":
+    def of(tasks: dict[str, Evaluation]) -> MultiTaskEvaluation:
         scores = [task.normalized_score for task in tasks.values() if task.normalized_score is not None]
         mean, iqm = aggregate(scores) if len(scores) == len(tasks) else (None, None)
         return MultiTaskEvaluation(tasks, mean, iqm)

@@ -129,7 +129,7 @@ def _hushed() -> Iterator[None]:
         logging.disable(before)
 
 
-def _drop_unused_inputs(model: "ir.Model") -> None:
+def _drop_unused_inputs(model: ir.Model) -> None:
     """A policy without memory or noise then takes observations alone."""
     from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -148,7 +148,7 @@ def _drop_unused_inputs(model: "ir.Model") -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def _sources(values: "list[ir.Value]") -> set[str]:
+def _sources(values: list[ir.Value]) -> set[str]:
     """The names of the graph's inputs that `values` are computed from."""
     reached, frontier = set(values), list(values)
     while frontier:
@@ -159,7 +159,7 @@ def _sources(values: "list[ir.Value]") -> set[str]:
     return {str(value.name) for value in reached if value.is_graph_input()}
 
 
-def _answer_with_labels(graph: "ir.Graph", actions: DiscreteActions) -> None:
+def _answer_with_labels(graph: ir.Graph, actions: DiscreteActions) -> None:
     """The graph looks the labels up itself, because PyTorch has no tensors of text."""
     import onnx_ir as ir
 

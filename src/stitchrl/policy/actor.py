@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 Memory = dict[str, Tensor]  # batch first
 
-ACTORS: dict[str, type["Actor"]] = {}
+ACTORS: dict[str, type[Actor]] = {}
 
 
 class Actor(nn.Module):

@@ -32,10 +32,10 @@ class MultiTaskPolicy(Mapping[str, Policy]):
     def __repr__(self) -> str:
         return f"<MultiTaskPolicy: {', '.join(self)}>"
 
-    def adjust(self, **settings: Any) -> "MultiTaskPolicy":
+    def adjust(self, **settings: Any) -> MultiTaskPolicy:
         return MultiTaskPolicy({task: policy.adjust(**settings) for task, policy in self.items()})
 
-    def to(self, device: str | torch.device) -> "MultiTaskPolicy":
+    def to(self, device: str | torch.device) -> MultiTaskPolicy:
         """A copy that acts on `device`, with its body still shared."""
         copies = copy.deepcopy(self._policies)
         for policy in copies.values():
@@ -46,7 +46,7 @@ class MultiTaskPolicy(Mapping[str, Policy]):
         save_policies(path, self)
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> "MultiTaskPolicy":
+    def load(path: str | os.PathLike[str]) -> MultiTaskPolicy:
         """Open every task of a run's folder or a policy file. `load_policy(path, task=NAME)` opens one."""
         policies = load_policies(path)
         if isinstance(policies, Policy):

@@ -25,7 +25,7 @@ from stitchrl.storage import read_tensors, write_tensors
 POLICY_FILE = "policy.safetensors"
 
 
-class Origin(Record):
+class Provenance(Record):
     """How a policy came to be."""
 
     algo: str
@@ -35,7 +35,7 @@ class Origin(Record):
 
 
 class Header(Record):
-    origin: Origin
+    origin: Provenance
     task: Task
     actor: str
     sizes: Sizes
@@ -50,7 +50,7 @@ class Policy:
     task: Task
     scaling: Scaling
     actor: Actor
-    origin: Origin
+    origin: Provenance
 
     def __repr__(self) -> str:
         return f"<Policy: {self.origin.algo}, {self.origin.steps:,} updates>"
@@ -62,7 +62,7 @@ class Policy:
         """
         return Agent(self.task, self.scaling, self.actor, batch, seed, first_action)
 
-    def adjust(self, **settings: Any) -> "Policy":
+    def adjust(self, **settings: Any) -> Policy:
         """The same weights with other acting settings, such as EDT's `history`."""
         algo, adjustable = self.origin.algo, self.actor.adjustable
         if fixed := sorted(settings.keys() - set(adjustable)):
@@ -73,7 +73,7 @@ class Policy:
         actor.config = parse(actor.Config, actor.config.model_dump() | settings, algo)
         return replace(self, actor=actor)
 
-    def to(self, device: str | torch.device) -> "Policy":
+    def to(self, device: str | torch.device) -> Policy:
         """A copy that acts on `device`."""
         scaling, actor = copy.deepcopy((self.scaling, self.actor))
         device = choose_device(str(device))

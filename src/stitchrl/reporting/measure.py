@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from scipy.stats import t, ttest_ind_from_stats
 
 from stitchrl.console import stderr
-from stitchrl.data.audit import Audit, inspect
+from stitchrl.data.audit.audit import Audit, inspect
 from stitchrl.data.dataset import Dataset
 from stitchrl.envs.simulators import is_driving
 from stitchrl.errors import StitchError
@@ -23,14 +23,14 @@ from stitchrl.estimation.estimate import estimate_open
 from stitchrl.estimation.results import Estimate, Interval, PolicyEstimate, Verdict
 from stitchrl.evaluation.evaluate import Evaluation, evaluate
 from stitchrl.reporting import decisions
-from stitchrl.reporting.runs import Subject
+from stitchrl.reporting.runs import ReportedRun
 from stitchrl.training.logs import return_deviation
 
 SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ReportOptions:
     """`report`'s options."""
 
     data: Dataset | None
@@ -45,7 +45,7 @@ class Wishes:
 
 @dataclass
 class Result:
-    subject: Subject
+    subject: ReportedRun
     estimate: PolicyEstimate | None = None
     score: Evaluation | None = None
     simulated: Verdict | None = None  # the score against the log's returns
@@ -60,7 +60,7 @@ class Result:
 class Comparison:
     """The runs of one log, the best first."""
 
-    def __init__(self, subjects: list[Subject], wishes: Wishes) -> None:
+    def __init__(self, subjects: list[ReportedRun], wishes: ReportOptions) -> None:
         self.results, self.wishes, self.notes = [Result(subject) for subject in subjects], wishes, list[str]()
         self.data = wishes.data
         self.estimate: Estimate | None = None
@@ -78,7 +78,7 @@ class Comparison:
         self.results.sort(key=self._rank, reverse=True)
         self._film(self.results[0])
 
-    def _describe_log(self, first: Subject) -> None:
+    def _describe_log(self, first: ReportedRun) -> None:
         self.audit: Audit | None = None
         self.logged_return, self.deviation = first.policy.origin.logged_return, 0.0
         self.logged_interval: Interval | None = None

@@ -23,7 +23,7 @@ class Scale:
     high: float
 
     @staticmethod
-    def over(values: Iterable[float], intervals: Iterable[Interval | None]) -> "Scale":
+    def over(values: Iterable[float], intervals: Iterable[Interval | None]) -> Scale:
         ends = [*values, *(end for interval in intervals for end in interval or ())]
         return Scale(min(ends), max(ends))
 

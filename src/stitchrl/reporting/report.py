@@ -11,9 +11,9 @@ from stitchrl.estimation.episodes import open_log
 from stitchrl.estimation.fqe import FQESettings
 from stitchrl.files import atomic
 from stitchrl.outputs import output_file
-from stitchrl.reporting.measure import Comparison, Wishes
+from stitchrl.reporting.measure import Comparison, ReportOptions
 from stitchrl.reporting.page import render
-from stitchrl.reporting.runs import Subject, subjects
+from stitchrl.reporting.runs import ReportedRun, subjects
 from stitchrl.settings import parse
 from stitchrl.studies.table import Table
 
@@ -53,11 +53,11 @@ def report(
     tables: dict[str, Table] = {}
     found, path = subjects(runs, task, notes, tables), output_file(out, ".html", ".htm")
     log = None if data is None else open_log({subject.name: subject.log for subject in found}, data)
-    by_log: dict[str, list[Subject]] = defaultdict(list)
+    by_log: dict[str, list[ReportedRun]] = defaultdict(list)
     for subject in found:
         by_log["" if log else subject.fingerprint or subject.name].append(subject)
 
-    wishes = Wishes(log, env, episodes, estimate, clip, seed, quiet, settings)
+    wishes = ReportOptions(log, env, episodes, estimate, clip, seed, quiet, settings)
     page = render([Comparison(group, wishes) for group in by_log.values()], notes, tables)
     with atomic(path) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")

@@ -21,7 +21,7 @@ Curves = dict[tuple[str, str], list[tuple[float, float]]]  # (stage, term) -> (u
 
 
 @dataclass(frozen=True)
-class Subject:
+class ReportedRun:
     name: str
     policy: Policy
     log: LogRecord | None = None
@@ -37,15 +37,15 @@ class Subject:
         return trained_on if isinstance(trained_on, str) else None
 
 
-def subjects(runs: Runs, task: str | None, notes: list[str], tables: dict[str, Table]) -> list[Subject]:
+def subjects(runs: Runs, task: str | None, notes: list[str], tables: dict[str, Table]) -> list[ReportedRun]:
     """A study stands for its present runs, and any other folder for all under it. A multi-task run gives one a task.
 
     Studies' tables are added to `tables`, and what is left out to `notes`.
     """
-    found: list[Subject] = []
+    found: list[ReportedRun] = []
     for name, run in (named := by_name(runs)).items():
         if isinstance(run, Policy):
-            found.append(Subject(name, run.to("cpu")))
+            found.append(ReportedRun(name, run.to("cpu")))
             continue
         path, results = _as_study(Path(run).expanduser())
         if results:
@@ -82,14 +82,14 @@ def _as_study(path: Path) -> tuple[Path, list[Result]]:
         return path, []
 
 
-def _open(name: str, path: Path, task: str | None) -> Iterator[Subject]:
+def _open(name: str, path: Path, task: str | None) -> Iterator[ReportedRun]:
     opened, folder = load_policies(path, task), run_folder(path)
     record, curves = (read_run(folder) or {}, _curves(folder / METRICS_FILE)) if folder else ({}, {})
     if isinstance(opened, Policy):
-        yield Subject(name, opened, LogRecord.beside(path, task), record, curves)
+        yield ReportedRun(name, opened, LogRecord.beside(path, task), record, curves)
     else:
         for own, policy in opened.items():
-            yield Subject(f"{name}: {own}", policy, LogRecord.beside(path, own), record, curves)
+            yield ReportedRun(f"{name}: {own}", policy, LogRecord.beside(path, own), record, curves)
 
 
 def _curves(path: Path) -> Curves:
@@ -101,6 +101,6 @@ def _curves(path: Path) -> Curves:
             for term, mean in terms.items():
                 point = (step, float(mean))
                 curves[stage, term].append(point)
-        except (ValueError, KeyError, TypeError, AttributeError):  # a kill can leave half a line
+        except ValueError, KeyError, TypeError, AttributeError:  # a kill can leave half a line
             continue
     return curves

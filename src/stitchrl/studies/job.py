@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import gymnasium
 import torch
@@ -29,8 +29,6 @@ from stitchrl.training.train import train
 
 NOTES = "study"  # the folder, inside a run's, for what a study adds
 TICK = 2.0  # seconds between notes of the training time
-
-R = TypeVar("R", bound=Record)
 
 
 class Clock(Record):
@@ -163,11 +161,11 @@ def read_clock(folder: Path) -> Clock:
     return read_note(Clock, _clock_file(folder)) or Clock()
 
 
-def read_note(kind: type[R], path: Path) -> R | None:
+def read_note[R: Record](kind: type[R], path: Path) -> R | None:
     """None if it is missing or damaged: its work is then done again."""
     try:
         return kind.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, ValidationError):
+    except FileNotFoundError, ValidationError:
         return None
 
 

@@ -67,7 +67,7 @@ class _Process:
             pickle.dump(request, self._requests)
             self._requests.flush()
             outcomes.put(Outcome(run, pickle.load(self._answers)))
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+        except OSError, EOFError, ValueError, pickle.UnpicklingError:
             outcomes.put(
                 Outcome(run, [f"Its worker died, with exit code {self._process.wait()}."], died=True)
             )

@@ -10,7 +10,7 @@ from typing import Any, Self, get_type_hints
 from gymnasium.envs.registration import EnvSpec
 from pydantic import ValidationError, create_model
 
-from stitchrl.data.audit import check
+from stitchrl.data.audit.audit import check
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.data.options import Options

@@ -16,10 +16,18 @@ from stitchrl.evaluation.aggregate import normalised
 from stitchrl.studies.job import Job, Run, Score, Scoring, read_clock, read_note
 from stitchrl.studies.logs import Log, Tasks, digest
 from stitchrl.studies.results import Result
-from stitchrl.studies.spec import MethodSpec, StudySpec, Values, blame, expand, output_folder, read_spec
-from stitchrl.training.course import Course
+from stitchrl.studies.spec import (
+    MethodSpec,
+    StudySpec,
+    Values,
+    error_context,
+    expand,
+    output_folder,
+    read_spec,
+)
 from stitchrl.training.method import Settings
 from stitchrl.training.registry import Algorithm, choose
+from stitchrl.training.trainer import Trainer
 
 RUNS = "runs"
 
@@ -64,18 +72,18 @@ class Plan:
     lines: list[Line] = field(default_factory=list)
 
     @staticmethod
-    def of(path: Path, out: Path | None = None) -> "Plan":
+    def of(path: Path, out: Path | None = None) -> Plan:
         spec = read_spec(path)
         plan = Plan(path, spec, (out or output_folder(path, spec)).absolute())
-        with blame(path):
+        with error_context(path):
             trainings = list(_trainings(spec))
             rows = _row_labels(spec, trainings)
             for name, log_spec in spec.logs.items():
                 if users := [each for each in trainings if name in (each.method.logs or spec.logs)]:
-                    with blame(f"logs.{name}"):
+                    with error_context(f"logs.{name}"):
                         log, tasks = Log.open(log_spec, path.absolute().parent)
                     for training in users:
-                        with blame(f"{training.key} on logs.{name}"):
+                        with error_context(f"{training.key} on logs.{name}"):
                             plan._add(training, name, log, tasks)
         plan.lines.sort(key=lambda line: rows.index(line.blank.row))
         return plan
@@ -86,7 +94,7 @@ class Plan:
         variants = {row: _for_log(acting, name, spec) for row, acting in training.variants.items()}
         algorithm = choose(method.algo, logs, method.preset)
         settings = algorithm.resolve(method.preset, self._anchored(given), [data.task for data in logs])
-        with blame("variants"):
+        with error_context("variants"):
             _check_acting(algorithm, settings, tasks, list(variants.values()))
 
         # The folder is named after all that decides the weights, so no change can meet an old result.
@@ -136,7 +144,7 @@ class Plan:
 def _trainings(spec: StudySpec) -> Iterator[Training]:
     for place, method in enumerate(spec.methods):
         key = f"methods[{place}]"
-        with blame(key):
+        with error_context(key):
             for name in method.logs or ():
                 _check_log_name(name, spec)
             for name in method.grid.keys() & method.settings.keys():
@@ -193,7 +201,7 @@ def _for_log(values: Values, log: str, spec: StudySpec) -> Values:
     chosen = dict(values)
     for key, value in values.items():
         if isinstance(value, dict):
-            with blame(key):
+            with error_context(key):
                 for name in value:
                     _check_log_name(name, spec)
                 if log not in value:
@@ -211,7 +219,7 @@ def _check_acting(algorithm: Algorithm, settings: Settings, tasks: Tasks, varian
     """Only an actor knows its acting settings, so ask an untrained one."""
     if any(variants):
         with seeded(0, cpu := torch.device("cpu")):
-            policy = Course(algorithm, settings, tasks, cpu).policy(0)
+            policy = Trainer(algorithm, settings, tasks, cpu).policy(0)
         for acting in variants:
             policy.adjust(**acting)
 

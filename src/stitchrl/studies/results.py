@@ -77,7 +77,7 @@ def read_results(path: Path) -> list[Result]:
             results.append(Result.model_validate(fields))
         except StitchError:
             raise
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise StitchError(f"{path}, line {number} is not a study's result.") from None
     if not results:
         raise StitchError(f"{path} holds no results.")

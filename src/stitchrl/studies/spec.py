@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from string import Template
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -25,17 +25,15 @@ from stitchrl.data.options import Options
 from stitchrl.errors import StitchError, choices
 from stitchrl.spaces import Record
 
-T = TypeVar("T")
 
-
-def _distinct(values: list[T]) -> list[T]:
+def _distinct[T](values: list[T]) -> list[T]:
     for place, value in enumerate(values):
         if value in values[:place]:
             raise ValueError(f"{value!r} is given twice")
     return values
 
 
-Some = Annotated[list[T], Field(min_length=1), AfterValidator(_distinct)]
+type Some[T] = Annotated[list[T], Field(min_length=1), AfterValidator(_distinct)]
 Name = Annotated[str, Field(min_length=1)]
 Reference = Annotated[Some[FiniteFloat], Field(min_length=2, max_length=2)]
 Values = dict[str, JsonValue]
@@ -101,7 +99,7 @@ class StudySpec(Section):
 def read_spec(path: Path) -> StudySpec:
     if not path.is_file() or path.suffix.lower() != ".toml":
         raise StitchError(f"There is no study at {path}. Give a .toml file.")
-    with blame(path):
+    with error_context(path):
         try:
             given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
@@ -135,7 +133,7 @@ def _key(place: tuple[int | str, ...], given: Any) -> str:
 
 
 @contextmanager
-def blame(place: object) -> Iterator[None]:
+def error_context(place: object) -> Iterator[None]:
     """Name the file or key that a mistake in the block comes from."""
     try:
         yield
@@ -152,5 +150,5 @@ def expand(text: str) -> str:
 
 
 def output_folder(path: Path, spec: StudySpec) -> Path:
-    with blame(f"{path}: out"):
+    with error_context(f"{path}: out"):
         return path.parent / (expand(spec.out) if spec.out else path.stem)

@@ -19,7 +19,7 @@ from stitchrl.studies.job import Outcome, Run, Workers
 from stitchrl.studies.local import LocalWorkers
 from stitchrl.studies.plan import RUNS, Plan
 from stitchrl.studies.results import RESULTS_FILE, Result, read_results, write_results
-from stitchrl.studies.spec import blame
+from stitchrl.studies.spec import error_context
 from stitchrl.studies.table import TABLE_FILES, Table, study_table
 from stitchrl.training.run import RUN_FILE
 
@@ -99,7 +99,7 @@ def _open_workers(plan: Plan, count: int | None, ray: str | None) -> Workers:
     gpu = plan.spec.device == "cuda"
     if ray is not None:
         return RayWorkers(ray, gpu)
-    with blame(f"{plan.path}: device"):
+    with error_context(f"{plan.path}: device"):
         choose_device(plan.spec.device)
     return LocalWorkers(count or (1 if gpu else usable_cores()))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stitchrl.errors import StitchError
 from stitchrl.storage import read_tensors, write_tensors
-from stitchrl.training.team import team
+from stitchrl.training.distributed import process_group
 from stitchrl.training.update import Update
 
 
@@ -34,9 +34,9 @@ def load_checkpoint(path: Path, update: Update) -> Position:
 def follow_leader(update: Update, step: int) -> int:
     """Give every process of a team the state of its leader, which alone has the checkpoint -> the step."""
     states = _random_states(update)
-    team().copy_leaders([*update.state_dict().values(), *states.values()])
+    process_group().copy_leaders([*update.state_dict().values(), *states.values()])
     _take_random_states(update, states)
-    return team().gather(step)[0]
+    return process_group().gather(step)[0]
 
 
 def _random_states(update: Update) -> dict[str, Tensor]:

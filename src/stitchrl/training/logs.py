@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from pydantic import Field, JsonValue, ValidationError
 
-from stitchrl.data.audit import inspect
+from stitchrl.data.audit.audit import inspect
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.data.options import Options

@@ -15,10 +15,10 @@ from stitchrl.console import progress_bar, stderr
 from stitchrl.device import fast_products
 from stitchrl.errors import StitchError
 from stitchrl.training.checkpoint import Position, follow_leader, load_checkpoint, save_checkpoint
+from stitchrl.training.distributed import process_group
 from stitchrl.training.method import Learner
 from stitchrl.training.metrics import Means, MetricsLog
 from stitchrl.training.run import checkpoints
-from stitchrl.training.team import team
 from stitchrl.training.update import Update
 
 LOG_EVERY = 100  # updates
@@ -44,7 +44,7 @@ class Loop:
     def fit(self, stage: str, learner: Learner, publish: Callable[[int], None] = lambda step: None) -> None:
         """Train to `learner.settings.steps`. `publish(step)` saves the product, just before each checkpoint."""
         update, steps = Update(learner), learner.settings.steps
-        with team().sharing_errors():
+        with process_group().sharing_errors():
             step = self._resume(stage, update)
         step = follow_leader(update, step)
         self._reached.add(self._checkpoint(stage))
@@ -68,7 +68,9 @@ class Loop:
                 show(step)
                 at_line = step % LOG_EVERY == 0
                 # A team must stop at one update, and asking at each would make a GPU wait.
-                stopped = (at_line or team().size == 1) and any(team().gather(interrupt.is_set()))
+                stopped = (at_line or process_group().size == 1) and any(
+                    process_group().gather(interrupt.is_set())
+                )
                 if at_line or stopped or step == steps:
                     self._log(stage, step, means.pop())
                 if stopped or step == steps or step in marks:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -139,9 +139,6 @@ class Method(Learner):
         """Work that precedes each save of the policy. It must draw no random numbers."""
 
 
-M = TypeVar("M", bound=nn.Module)
-
-
-def frozen_copy(module: M) -> M:
+def frozen_copy[M: nn.Module](module: M) -> M:
     """A target network."""
     return copy.deepcopy(module).requires_grad_(False)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from stitchrl.errors import require
+from stitchrl.training.distributed import process_group
 from stitchrl.training.method import Terms
-from stitchrl.training.team import team
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -26,7 +26,10 @@ class Means:
             self._terms[name].append(term)
 
     def pop(self) -> dict[str, float]:
-        means = {name: team().mean(torch.stack(terms).mean()).item() for name, terms in self._terms.items()}
+        means = {
+            name: process_group().mean(torch.stack(terms).mean()).item()
+            for name, terms in self._terms.items()
+        }
         self._terms.clear()
         return means
 

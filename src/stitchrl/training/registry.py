@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import create_model
 
@@ -69,10 +69,11 @@ class Algorithm:
 
 
 _ALGORITHMS: dict[tuple[str, str], Algorithm] = {}
-M = TypeVar("M", bound=type[Method])
 
 
-def register(name: str, settings: type[Settings], actions: ActionKind | None = None) -> Callable[[M], M]:
+def register[M: type[Method]](
+    name: str, settings: type[Settings], actions: ActionKind | None = None
+) -> Callable[[M], M]:
     """Offer a method as `algo=name`, for one kind of action or for both."""
 
     def add(method: M) -> M:

@@ -12,7 +12,7 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.errors import StitchError
 from stitchrl.policy.actor import Sizes
 from stitchrl.policy.scaling import Scaling
-from stitchrl.training.team import team
+from stitchrl.training.distributed import process_group
 
 
 class Batch(NamedTuple):
@@ -40,7 +40,7 @@ class Episodes(NamedTuple):
     life_lost: Tensor | None = None  # [N]
 
     @staticmethod
-    def of(data: Dataset, scaling: Scaling) -> "Episodes":
+    def of(data: Dataset, scaling: Scaling) -> Episodes:
         def scaled(observations: NDArray[Any]) -> Tensor:
             if scaling.vision:  # frames stay in the log until a batch needs them
                 return torch.zeros(len(observations), 0)
@@ -120,7 +120,7 @@ class Replay:
 
     def rearranged(
         self, rows: Tensor, lengths: Tensor, actions: Tensor, rewards: Tensor, next_rows: Tensor
-    ) -> "Replay":
+    ) -> Replay:
         """New episodes of `lengths` [E] through the states at `rows` [N], each step leading to `next_rows`."""
         last = lengths.cumsum(0) - 1
         as_logged = next_rows[last] == rows[last] + 1
@@ -139,7 +139,7 @@ class Replay:
         replay._fill(episodes)
         return replay
 
-    def with_unit_rewards(self) -> tuple["Replay", float]:
+    def with_unit_rewards(self) -> tuple[Replay, float]:
         """The same log with its rewards divided by their root mean square, and that divisor."""
         replay, size = copy.copy(self), self.rewards[self.steps()].square().mean().sqrt().item() or 1.0
         replay.rewards = self.rewards / size
@@ -182,7 +182,7 @@ class Replay:
 
 
 def draw(rows: Tensor, size: int) -> Tensor:
-    return rows.index_select(0, team().draw(len(rows), size, rows.device))
+    return rows.index_select(0, process_group().draw(len(rows), size, rows.device))
 
 
 @torch.no_grad()

@@ -44,7 +44,7 @@ def read_run(folder: Path) -> dict[str, Any] | None:
         record: dict[str, Any] = json.loads(path.read_bytes())
         check_version(path, record, FORMAT_VERSION)
         record["settings"]["steps"], record["identity"].keys()
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
+    except json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError:
         raise StitchError(f"{path} is not a stitchrl run's record. Choose another --out.") from None
     for signs, fixed in _ONCE_FIXED.items():
         if all(sign in record["settings"] for sign in signs):

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, overload
 
-from stitchrl.data.audit import check
+from stitchrl.data.audit.audit import check
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.device import memory_errors, seeded
@@ -18,7 +18,7 @@ from stitchrl.envs.simulators import configure
 from stitchrl.errors import StitchError, require
 from stitchrl.policy.multitask import MultiTaskPolicy
 from stitchrl.policy.policy import Policy
-from stitchrl.training.course import Course
+from stitchrl.training.distributed import joined_group, process_group
 from stitchrl.training.logs import LogRecord, LogSource, hold_out
 from stitchrl.training.loop import MAIN_STAGE, Loop, milestones
 from stitchrl.training.method import Settings
@@ -26,7 +26,7 @@ from stitchrl.training.metrics import MetricsLog
 from stitchrl.training.registry import Algorithm, choose
 from stitchrl.training.run import open_run, read_run, snapshot
 from stitchrl.training.tasks import load_tasks
-from stitchrl.training.team import team, teamed
+from stitchrl.training.trainer import Trainer
 
 RECORDED_PACKAGES = ("stitchrl", "torch", "numpy")
 
@@ -85,25 +85,25 @@ def train(
         if out is None:
             raise StitchError("tensorboard=True needs a folder to write in. Give `out`.")
 
-    with teamed(device) as target, seeded(seed, target), memory_errors(), ExitStack() as stack:
-        folder = Path(out).expanduser() if out is not None and team().leads else None
-        with team().sharing_errors():
+    with joined_group(device) as target, seeded(seed, target), memory_errors(), ExitStack() as stack:
+        folder = Path(out).expanduser() if out is not None and process_group().leads else None
+        with process_group().sharing_errors():
             earlier = read_run(folder) if folder else None
-        earlier = team().gather(earlier)[0]
+        earlier = process_group().gather(earlier)[0]
         request = {"algo": algo, "preset": preset, "settings": {key: str(settings[key]) for key in settings}}
         algorithm, resolved = _resolve(list(logs.values()), earlier, request, settings, steps)
         for whole in wholes.values():
             check(whole)
-        if team().size > 1:
-            team().check_same(
+        if process_group().size > 1:
+            process_group().check_same(
                 logs=_identity(logs), method=algorithm.name, seed=seed, settings=resolved.model_dump()
             )
 
-        course = Course(algorithm, resolved, logs, target)
-        loop = Loop(folder, quiet=quiet or not team().leads)
-        with team().sharing_errors():
+        trainer = Trainer(algorithm, resolved, logs, target)
+        loop = Loop(folder, quiet=quiet or not process_group().leads)
+        with process_group().sharing_errors():
             if not earlier:
-                course.load_pretrained()
+                trainer.load_pretrained()
             if folder:
                 identity = {"algo": algorithm.name, "seed": int(seed), "holdout": holdout, **_identity(logs)}
                 notes = {"request": request, "versions": {name: version(name) for name in RECORDED_PACKAGES}}
@@ -112,7 +112,7 @@ def train(
                     LogRecord.of(whole, _source(name, whole, data, env, source), holdout).save(folder, name)
                 loop.metrics = stack.enter_context(closing(MetricsLog(folder, tensorboard)))
 
-        policy_at = lru_cache(maxsize=1)(course.policy)
+        policy_at = lru_cache(maxsize=1)(trainer.policy)
 
         def publish(step: int) -> None:
             if folder:
@@ -120,12 +120,12 @@ def train(
                 if step in milestones(resolved.steps):
                     policy.save(snapshot(folder, step))
 
-        for method in course.methods:
+        for method in trainer.methods:
             method.prepare(loop.fit)
-        with team().sharing_errors():
+        with process_group().sharing_errors():
             if earlier and loop.starts_afresh(MAIN_STAGE):  # only the stages before it were resumed
-                course.load_pretrained()
-        loop.fit(MAIN_STAGE, course.learner, publish)
+                trainer.load_pretrained()
+        loop.fit(MAIN_STAGE, trainer.learner, publish)
         return policy_at(resolved.steps).to("cpu")
 
 
@@ -164,7 +164,7 @@ def _resolve(
     steps: int | None,
 ) -> tuple[Algorithm, Settings]:
     """The method and all its settings. A repeated request gets its run's, though the defaults may have changed."""
-    algo, processes = request["algo"], team().size
+    algo, processes = request["algo"], process_group().size
     if earlier and earlier.get("request") == request:
         algo, settings, processes = earlier["identity"]["algo"], earlier["settings"], 1
     elif earlier:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from stitchrl import capture
+from stitchrl.training.distributed import process_group
 from stitchrl.training.method import Learner, Phase, Settings, Terms
-from stitchrl.training.team import team
 
 
 class Optimiser(nn.Module):
@@ -42,7 +42,7 @@ class Optimiser(nn.Module):
     def minimise(self, loss: Tensor) -> None:
         # The fused kernel walks memory in order, so each gradient must be laid out as its weight is.
         gradients = [g.contiguous() for g in torch.autograd.grad(loss, self.weights, materialize_grads=True)]
-        gradients = team().means(gradients)
+        gradients = process_group().means(gradients)
         with torch.no_grad():
             shrink = None
             if self.settings.clip:
@@ -86,7 +86,7 @@ class Update(nn.Module):
         self.syncs = [
             (sync, list(sync.target.parameters()), list(sync.online.parameters())) for sync in learner.syncs()
         ]
-        replayable = learner.replayable and team().size == 1
+        replayable = learner.replayable and process_group().size == 1
         self.recorder = capture.recorder(learner.replay.device) if replayable else None
         self.captured: dict[Due, capture.Captured[Terms]] = {}
 

@@ -8,12 +8,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from stitchrl.data import memory, roles
-from stitchrl.data.encoding import as_array
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Places
-from stitchrl.data.readers import hdf5
-from stitchrl.data.rows import FIELDS, Rows, concatenate, last_rows
+from stitchrl.data.readers import hdf5, memory, roles
+from stitchrl.data.readers.encoding import as_array
+from stitchrl.data.readers.rows import FIELDS, Rows, concatenate, last_rows
 from stitchrl.errors import StitchError
 from stitchrl.spaces import named_parts
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from stitchrl.data.memory import Budget
+from stitchrl.data.readers.memory import Budget
 
 
 def recognises(path: Path) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from stitchrl.data.options import COLUMN_OPTIONS, Options
 from stitchrl.data.origin import Finding, Places, count
 from stitchrl.data.readers import hdf5
-from stitchrl.data.rows import Rows, concatenate, last_rows
+from stitchrl.data.readers.rows import Rows, concatenate, last_rows
 
 
 def recognises(file: hdf5.File) -> bool:

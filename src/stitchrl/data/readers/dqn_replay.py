@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data import convert
 from stitchrl.data.atari import episode, noted, shared_actions
-from stitchrl.data.damage import reading
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding
+from stitchrl.data.readers.damage import reading
+from stitchrl.data.storage import convert
 from stitchrl.envs.atari import FRAME, MAX_STEPS
 from stitchrl.errors import StitchError
 

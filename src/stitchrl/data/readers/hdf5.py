@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data.memory import Budget
+from stitchrl.data.readers.memory import Budget
 from stitchrl.errors import StitchError
 
 LARGE = 1 << 20  # bytes

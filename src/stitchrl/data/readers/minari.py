@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data import roles
-from stitchrl.data.encoding import UNNAMED
-from stitchrl.data.memory import Budget
 from stitchrl.data.options import COLUMN_OPTIONS, Options
 from stitchrl.data.origin import Finding, Places
-from stitchrl.data.readers import hdf5, images
-from stitchrl.data.rows import Rows, concatenate, last_rows
+from stitchrl.data.readers import hdf5, images, roles
+from stitchrl.data.readers.encoding import UNNAMED
+from stitchrl.data.readers.memory import Budget
+from stitchrl.data.readers.rows import Rows, concatenate, last_rows
 from stitchrl.envs import catalog
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Environment
@@ -183,6 +182,6 @@ def _environment(metadata: dict[str, Any], findings: list[Finding]) -> Environme
         kwargs["max_episode_steps"] = spec["max_episode_steps"]
     scores = (metadata.get("ref_min_score"), metadata.get("ref_max_score"))
     known = catalog.describe(spec["id"]).reference_returns if None in scores else scores
-    return catalog.disarm(
+    return catalog.without_module(
         Environment.model_validate({"id": spec["id"], "kwargs": kwargs, "reference_returns": known})
     )

@@ -9,13 +9,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from stitchrl.data import convert
 from stitchrl.data.atari import episode, noted, shared_actions
 from stitchrl.data.dataset import Dataset
-from stitchrl.data.memory import Budget
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding
 from stitchrl.data.readers import minari
+from stitchrl.data.readers.memory import Budget
+from stitchrl.data.storage import convert
 from stitchrl.envs import atari
 
 SCREENS_AT_ONCE = 64

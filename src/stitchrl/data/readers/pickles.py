@@ -9,10 +9,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data import memory
 from stitchrl.data.options import Options
-from stitchrl.data.readers import arrays
-from stitchrl.data.rows import Rows
+from stitchrl.data.readers import arrays, memory
+from stitchrl.data.readers.rows import Rows
 from stitchrl.errors import StitchError
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data.memory import Budget
+from stitchrl.data.readers.memory import Budget
 
 Example = dict[str, list[bytes] | NDArray[Any]]
 
@@ -23,7 +23,7 @@ def recognises(path: Path) -> bool:
     try:
         with _open(path) as file:
             head = file.read(12)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
+    except gzip.BadGzipFile, EOFError, zlib.error:
         return False
     return head[8:] == _checksum(head[:8])
 

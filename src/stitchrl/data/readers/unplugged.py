@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from stitchrl.data import convert
 from stitchrl.data.atari import episode, noted, shared_actions
-from stitchrl.data.damage import reading
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding
 from stitchrl.data.readers import images, tfrecord
+from stitchrl.data.readers.damage import reading
+from stitchrl.data.storage import convert
 from stitchrl.envs.atari import FRAME, MAX_STEPS
 from stitchrl.errors import StitchError
 

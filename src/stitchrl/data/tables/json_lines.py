@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from stitchrl.data.memory import Budget
 from stitchrl.data.options import Options
+from stitchrl.data.readers.memory import Budget
 from stitchrl.data.tables import rllib
 from stitchrl.data.tables.table import Table, of_frame, open_text
 from stitchrl.errors import StitchError

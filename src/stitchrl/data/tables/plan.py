@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from stitchrl.data import roles
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding
+from stitchrl.data.readers import roles
 from stitchrl.data.tables import cells, reward, rllib
 from stitchrl.data.tables.table import Table
 from stitchrl.errors import StitchError

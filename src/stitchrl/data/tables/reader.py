@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from stitchrl.data import roles
-from stitchrl.data.damage import reading
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Places
-from stitchrl.data.readers import arrow
-from stitchrl.data.rows import FIELDS, Rows
+from stitchrl.data.readers import arrow, roles
+from stitchrl.data.readers.damage import reading
+from stitchrl.data.readers.rows import FIELDS, Rows
 from stitchrl.data.tables import delimited, frames, json_lines, order, reward, rllib, timing
 from stitchrl.data.tables.store import Store
 from stitchrl.data.tables.table import Table, of_frame

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from stitchrl.data import roles
+from stitchrl.data.readers import roles
 from stitchrl.errors import StitchError, choices
 
 Formula = Callable[[pl.DataFrame], Any]

@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from stitchrl.data.memory import Budget
 from stitchrl.data.options import Options
 from stitchrl.data.readers import pickles
+from stitchrl.data.readers.memory import Budget
 from stitchrl.errors import StitchError, require
 
 PACKED = b"BCJNG"  # how an LZ4 frame begins in base64

@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from stitchrl.data import roles
-from stitchrl.data.memory import Budget
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Places, Source
+from stitchrl.data.readers import roles
+from stitchrl.data.readers.memory import Budget
 from stitchrl.data.tables import cells, plan
 from stitchrl.data.tables.table import Block, Table
 from stitchrl.errors import StitchError

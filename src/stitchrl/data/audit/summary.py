@@ -7,7 +7,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from stitchrl.data.audit import Audit, Spread
+from stitchrl.data.audit.audit import Audit, Spread
 from stitchrl.data.origin import count
 
 BARS = " ▁▂▃▄▅▆▇█"

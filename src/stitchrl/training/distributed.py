@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -19,11 +18,9 @@ from torch import Tensor, distributed
 from stitchrl.device import choose_device
 from stitchrl.errors import StitchError
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """Alone, every exchange gives back what it was given."""
 
     rank: int = 0
@@ -52,7 +49,7 @@ class Team:
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's, the leader's first."""
         values = [value] * self.size
         if self.size > 1:
@@ -84,16 +81,16 @@ class Team:
                 )
 
 
-_ALONE = Team()
-_TEAM = ContextVar("team", default=_ALONE)
+_ALONE = ProcessGroup()
+_GROUP = ContextVar("team", default=_ALONE)
 
 
-def team() -> Team:
-    return _TEAM.get()
+def process_group() -> ProcessGroup:
+    return _GROUP.get()
 
 
 @contextmanager
-def teamed(name: str) -> Iterator[torch.device]:
+def joined_group(name: str) -> Iterator[torch.device]:
     """Join torchrun's other processes, if there are any, and yield this one's device."""
     device = choose_device(name)
     if not distributed.is_torchelastic_launched() or int(os.environ["WORLD_SIZE"]) == 1:
@@ -108,8 +105,8 @@ def teamed(name: str) -> Iterator[torch.device]:
     if not distributed.is_initialized():  # it stays, since a group cannot reliably be made twice
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         atexit.register(distributed.destroy_process_group)
-    token = _TEAM.set(Team(distributed.get_rank(), distributed.get_world_size()))
+    token = _GROUP.set(ProcessGroup(distributed.get_rank(), distributed.get_world_size()))
     try:
         yield device
     finally:
-        _TEAM.reset(token)
+        _GROUP.reset(token)

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data import memory, roles
-from stitchrl.data.extremes import column_ranges
+from stitchrl.data.audit.extremes import column_ranges
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding, Places
-from stitchrl.data.rows import Rows
+from stitchrl.data.readers import memory, roles
+from stitchrl.data.readers.rows import Rows
 from stitchrl.errors import StitchError
 from stitchrl.spaces import (
     Actions,

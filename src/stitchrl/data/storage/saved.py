@@ -87,7 +87,9 @@ def read(file: hdf5.File) -> Dataset | None:
     finals, has_final = np.stack([piece[-1] for piece in observations]), np.ones(header.episodes, dtype=bool)
     finals[header.without_final], has_final[header.without_final] = 0, False
     return Dataset(
-        task=task.model_copy(update={"environment": task.environment and catalog.disarm(task.environment)}),
+        task=task.model_copy(
+            update={"environment": task.environment and catalog.without_module(task.environment)}
+        ),
         observations=without_last(observations),
         actions=actions,
         rewards=np.concatenate(rewards),
@@ -115,7 +117,7 @@ def _is_ours(path: Path) -> bool:
     try:
         with h5py.File(path) as file:
             return json.loads(file.attrs[HEADER])["episodes"] == len(file)
-    except (OSError, KeyError):
+    except OSError, KeyError:
         return False
 
 

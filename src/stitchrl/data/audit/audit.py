@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitchrl.console import stderr
-from stitchrl.data import checks
+from stitchrl.data.audit import checks
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.data.options import ERROR_KINDS
@@ -26,7 +26,7 @@ class Spread:
     histogram: list[int]  # counts in equal bins from min to max
 
     @staticmethod
-    def of(values: NDArray[Any]) -> "Spread":
+    def of(values: NDArray[Any]) -> Spread:
         low, high = float(values.min()), float(values.max())
         histogram = np.zeros(BINS, dtype=np.int64)
         for piece in np.array_split(values, 1 + len(values) // 65_536):  # to stay in the cache
@@ -62,7 +62,7 @@ class Audit:
         return asdict(self)
 
     def __repr__(self) -> str:
-        from stitchrl.data import summary
+        from stitchrl.data.audit import summary
 
         return summary.as_text(self)
 

@@ -11,10 +11,10 @@ from filelock import FileLock
 
 from stitchrl.console import stderr
 from stitchrl.data import frame_store
-from stitchrl.data.damage import reading
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Source
+from stitchrl.data.readers.damage import reading
 from stitchrl.envs import atari
 from stitchrl.errors import StitchError
 

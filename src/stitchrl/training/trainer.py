@@ -13,7 +13,7 @@ from stitchrl.device import fast_products
 from stitchrl.nets.gpt2 import load_gpt2
 from stitchrl.nets.transformer import Transformer
 from stitchrl.policy.multitask import MultiTaskPolicy
-from stitchrl.policy.policy import Origin, Policy
+from stitchrl.policy.policy import Policy, Provenance
 from stitchrl.policy.scaling import Scaling
 from stitchrl.policy.vision import VisionConfig
 from stitchrl.spaces import Task
@@ -24,7 +24,7 @@ from stitchrl.training.registry import Algorithm
 from stitchrl.training.replay import Replay
 
 
-class Course:
+class Trainer:
     def __init__(
         self, algorithm: Algorithm, settings: Settings, logs: Mapping[str, Dataset], device: torch.device
     ) -> None:
@@ -52,7 +52,7 @@ class Course:
         for (name, data), method, learner in zip(self.logs.items(), self.methods, self.learners, strict=True):
             method.calibrate(learner.observe)
             logged = float(data.returns.mean())
-            origin = Origin(
+            origin = Provenance(
                 algo=self.algo, steps=step, planned_steps=self.settings.steps, logged_return=logged
             )
             policies[name] = Policy(data.task, method.replay.scaling, method.actor, origin)
@@ -67,7 +67,7 @@ class Course:
                 return learner
             return nn.ModuleList([*method.shared_modules(), *[method.replay.scaling] * seen_alike])
 
-        owner, *borrowers = map(shared, self.methods, self.learners)
+        owner, *borrowers = map(shared, self.methods, self.learners, strict=True)
         for borrower in borrowers:
             share(owner, borrower)
 

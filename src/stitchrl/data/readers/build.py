@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data import boundaries, encoding, extremes, jumps
-from stitchrl.data.boundaries import Boundaries, Flags, lengths_of
+from stitchrl.data.audit import extremes
 from stitchrl.data.dataset import Dataset
+from stitchrl.data.episodes import boundaries, jumps
+from stitchrl.data.episodes.boundaries import Boundaries, Flags, lengths_of
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding, Origin, count
-from stitchrl.data.rows import Rows
+from stitchrl.data.readers import encoding
+from stitchrl.data.readers.rows import Rows
 from stitchrl.envs import catalog
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Observations, Task

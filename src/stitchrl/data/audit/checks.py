@@ -7,10 +7,11 @@ from unicodedata import normalize
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data import extremes, jumps
+from stitchrl.data.audit import extremes
 from stitchrl.data.dataset import Dataset
+from stitchrl.data.episodes import jumps
 from stitchrl.data.origin import Finding, count
-from stitchrl.data.rows import last_rows
+from stitchrl.data.readers.rows import last_rows
 from stitchrl.spaces import DiscreteActions, Labels, is_constant
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitchrl.data.origin import Finding, count
-from stitchrl.data.rows import Rows
+from stitchrl.data.readers.rows import Rows
 
 Flags = NDArray[np.bool_]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data.memory import Budget
+from stitchrl.data.readers.memory import Budget
 
 LARGE = 1 << 28  # bytes. Asking how much memory is free takes longer than gathering a batch
 
@@ -26,7 +26,7 @@ class Frames:
     dtype = np.dtype(np.uint8)
 
     @staticmethod
-    def of(frames: "NDArray[Any] | Frames", offsets: NDArray[np.int64]) -> "Frames":
+    def of(frames: NDArray[Any] | Frames, offsets: NDArray[np.int64]) -> Frames:
         if isinstance(frames, Frames):
             return frames
         return Frames(
@@ -34,7 +34,7 @@ class Frames:
         )
 
     @staticmethod
-    def join(parts: Sequence["Frames"]) -> "Frames":
+    def join(parts: Sequence[Frames]) -> Frames:
         earlier = np.cumsum([0, *(len(part.maps) for part in parts[:-1])])
         return Frames(
             tuple(array for part in parts for array in part.maps),
@@ -43,7 +43,7 @@ class Frames:
             np.append(0, np.cumsum(np.concatenate([np.diff(part.offsets) for part in parts]))),
         )
 
-    def select(self, episodes: NDArray[Any]) -> "Frames":
+    def select(self, episodes: NDArray[Any]) -> Frames:
         offsets = np.append(0, np.cumsum(np.diff(self.offsets)[episodes]))
         return Frames(self.maps, self.homes[episodes], self.starts[episodes], offsets)
 
@@ -93,13 +93,13 @@ class Frames:
         return frames.reshape(*rows.shape, *self.shape[1:])
 
 
-def pieces(array: "NDArray[Any] | Frames") -> Iterator[NDArray[Any]]:
+def pieces(array: NDArray[Any] | Frames) -> Iterator[NDArray[Any]]:
     """An array's rows in order, as contiguous pieces of a few megabytes."""
     rows = 1 + (1 << 22) // max(1, math.prod(array.shape[1:]))
     return (np.ascontiguousarray(array[start : start + rows]) for start in range(0, len(array), rows))
 
 
-def digests(frames: "NDArray[Any] | Frames", offsets: NDArray[np.int64]) -> NDArray[np.uint8]:
+def digests(frames: NDArray[Any] | Frames, offsets: NDArray[np.int64]) -> NDArray[np.uint8]:
     """The SHA-256 of each episode's frames, [E, 32]."""
     episodes = (np.ascontiguousarray(frames[offsets[e] : offsets[e + 1]]) for e in range(len(offsets) - 1))
     return np.array([list(hashlib.sha256(episode.data).digest()) for episode in episodes], dtype=np.uint8)
