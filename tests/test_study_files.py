@@ -12,7 +12,7 @@ from stitchrl.studies.plan import _for_log, _row_labels, _trainings
 from stitchrl.studies.spec import read_spec
 from stitchrl.training.registry import find
 
-FILES = sorted(Path(__file__).parents[1].glob("benchmarks/studies/*/*.toml"))
+FILES = sorted(Path(__file__).parents[1].glob("benchmarks/quality/studies/*/*.toml"))
 ROBOT = Task(observations=Observations(shape=(3,)), actions=ContinuousActions(low=(-1,), high=(1,)))
 GAME = Task(
     observations=Observations(shape=(84, 84), dtype="uint8"),
@@ -26,6 +26,8 @@ def stand_ins(log):
     sources = log.data if isinstance(log.data, dict) else {"": log.data}
     for source in map(str, sources.values()):
         assert not source.startswith("d4rl:") or source.removeprefix("d4rl:") in d4rl.NAMES
+    if log.env in ("MountainCar-v0", "MetaDrive-v0", "highway-fast-v0"):
+        return [ROBOT.model_copy(update={"actions": GAME.actions, "environment": Environment(id=log.env)})]
     return [GAME if name in REFERENCE_SCORES else ROBOT for name in sources]
 
 

@@ -1,6 +1,6 @@
 """Train on a plant's table in engineering units, and score the policy in the plant that wrote it.
 
-    python benchmarks/plant.py [ALGO...] [--seed 0]
+    python benchmarks/quality/plant.py [ALGO...] [--seed 0]
 
 The plant is a simulated heated tank, whose columns run from 0.001 m³/s to 100,000 W. Its operators are
 proportional controllers, each with its own gains, bias and noise. Without ALGO, the default method trains.

@@ -1,6 +1,6 @@
 """What AEM's attention follows, and whether the heads' disagreement tells unseen traffic from the log's.
 
-    python benchmarks/attention.py LOG POLICY... --unseen KEY=VALUE [--steps N] [--plot FILE]
+    python benchmarks/figures/attention.py LOG POLICY... --unseen KEY=VALUE [--steps N] [--plot FILE]
 
 The first policy drives twice, with some random actions: in the log's traffic, and with the unseen setting.
 """

@@ -1,6 +1,6 @@
 """Train on a frame store that is ten times larger than the memory allowed for it.
 
-    python benchmarks/frames.py FOLDER [--gigabytes 5] [--steps 500]
+    python benchmarks/speed/frames.py FOLDER [--gigabytes 5] [--steps 500]
 
 Writes a store of made-up frames in FOLDER, and trains default EDT on it. The allowance is a tenth of the store.
 Half of it caps the growth of the process's own memory, from before the log is opened. The other half is for the

@@ -1,6 +1,6 @@
 """Score d3rlpy's methods after a fixed training time, and our default method after fixed updates.
 
-    python benchmarks/race.py PYTHON LOG ENV [--seconds 100] [--steps 1400] [--only iql rebrac dt default]
+    python benchmarks/speed/race.py PYTHON LOG ENV [--seconds 100] [--steps 1400] [--only iql rebrac dt default]
 
 PYTHON is an interpreter that has d3rlpy. Its methods get our small networks and our high, decaying learning
 rates, which suit runs of minutes, and stop when the time is up. Ours is given `--steps`. Prints one JSON line

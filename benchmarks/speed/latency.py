@@ -1,6 +1,6 @@
 """One decision's latency, from an exported file on one thread and from `agent.act`, at each method's default size.
 
-OMP_NUM_THREADS=1 python benchmarks/latency.py
+OMP_NUM_THREADS=1 python benchmarks/speed/latency.py
 """
 
 import tempfile

@@ -1,7 +1,7 @@
 """`estimate` against the truth, on the banks of policies that `policy_bank.py` makes.
 
-python benchmarks/estimates.py bank/cartpole bank/hopper >> benchmarks/results/estimates.jsonl   # measure
-python benchmarks/estimates.py --table benchmarks/results/estimates.jsonl                        # summarise
+python benchmarks/quality/estimates.py bank/cartpole bank/hopper >> benchmarks/quality/results/estimates.jsonl   # measure
+python benchmarks/quality/estimates.py --table benchmarks/quality/results/estimates.jsonl                        # summarise
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Time one EDT action at the paper's size: the streaming search against the authors' procedure.
 
-python benchmarks/search.py
+python benchmarks/speed/search.py
 """
 
 import time

@@ -1,6 +1,6 @@
 """Make Atari logs of mixed skill, and measure random play in the same games.
 
-    python benchmarks/atari_logs.py WEIGHTS OUT [--steps 40000]
+    python benchmarks/quality/atari_logs.py WEIGHTS OUT [--steps 40000]
 
 WEIGHTS is a folder with greydanus/baby-a3c's networks as {pong,breakout,spaceinvaders}_80M.npz.
 """

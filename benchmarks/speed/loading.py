@@ -1,6 +1,6 @@
 """How fast logs load, and in how much memory. Prints Markdown tables.
 
-    python benchmarks/loading.py [--peer PYTHON]
+    python benchmarks/speed/loading.py [--peer PYTHON]
 
 PYTHON is an interpreter that has d3rlpy and Minari. Each run is timed in a new process, after its imports.
 """

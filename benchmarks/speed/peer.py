@@ -1,6 +1,6 @@
 """Score and time methods beside d3rlpy's, with equal data, scaling, networks, settings and updates.
 
-    python benchmarks/peer.py PYTHON LOG ENV ALGO... [--steps 6000] [--width 64] [--seeds 0 1 2] [--threads 1]
+    python benchmarks/speed/peer.py PYTHON LOG ENV ALGO... [--steps 6000] [--width 64] [--seeds 0 1 2] [--threads 1]
 
 PYTHON is an interpreter that has d3rlpy. Prints one JSON line for each run. Times are those of the training
 call alone. With `--episodes 0`, nothing is evaluated.

@@ -1,6 +1,6 @@
 """Rewrite the docs' locomotion tables from the committed per-seed results.
 
-    python benchmarks/tables.py
+    python benchmarks/figures/tables.py
 
 A table stands under the line `<!-- generated: NAME -->`.
 """
@@ -15,8 +15,8 @@ from stitchrl import study_table
 from stitchrl.studies import formats
 from stitchrl.studies.results import read_results
 
-HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs/locomotion.md"
+BENCHMARKS = Path(__file__).parents[1]
+PAGE = BENCHMARKS.parent / "docs/locomotion.md"
 BASELINES = ["QDT", "TS+BC", "S4RL", "IQL"]
 LENGTHS = ["EDT", "EDT, history=10", "EDT, history=5"]
 ABLATIONS = ["AAC, even_share=1", "AAC, value_weight=0", "AAC, focus=0", "AAC, backup_steps=1"]
@@ -27,7 +27,7 @@ def markdown(head, rows):
 
 
 def from_studies(names, rows=None, logs=None, first_seed=False):
-    lines = [line for name in names for line in read_results(HERE / "studies/small" / name)]
+    lines = [line for name in names for line in read_results(BENCHMARKS / "quality/studies/small" / name)]
     lines = [line for line in lines if line.log in (logs or [line.log]) and not (first_seed and line.seed)]
     head, *body = (cells[:-2] for cells in study_table(lines, rows=rows).text())  # less IQM and P(> baseline)
     for cells in body:
@@ -40,7 +40,7 @@ def from_studies(names, rows=None, logs=None, first_seed=False):
 
 def race():
     methods = defaultdict(list)
-    for line in (HERE / "results/race.jsonl").read_text().splitlines():
+    for line in (BENCHMARKS / "speed/results/race.jsonl").read_text().splitlines():
         methods[(run := json.loads(line))["algo"]].append(run)
     rows = []
     for algo, runs in methods.items():

@@ -1,6 +1,6 @@
 """Policies of varied skill for one log, with their true values from its simulator. `estimates.py` reads them.
 
-python benchmarks/policy_bank.py bank/cartpole LOG CartPole-v1
+python benchmarks/quality/policy_bank.py bank/cartpole LOG CartPole-v1
 """
 
 import argparse

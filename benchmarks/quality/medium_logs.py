@@ -1,6 +1,6 @@
 """Make `medium` locomotion logs: the play of one partly trained, stochastic policy. They are not D4RL.
 
-    python benchmarks/medium_logs.py POLICIES OUT [--steps 100000]
+    python benchmarks/quality/medium_logs.py POLICIES OUT [--steps 100000]
 
 POLICIES is a folder with SAC's actors as {hopper,walker2d,halfcheetah,ant}-medium-policy.safetensors. Each has
 three layers x·w + b, named w0, b0 to w2, b2, which give the action's mean and then its log standard deviation.

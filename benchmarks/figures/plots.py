@@ -1,6 +1,6 @@
 """Draw the EDT paper's figures, and an overview of the scores, from studies' output folders.
 
-    python benchmarks/figures.py STUDY_FOLDER... OUT [--only scores expectile search_step histories]
+    python benchmarks/figures/plots.py STUDY_FOLDER... OUT [--only scores expectile search_step histories]
 
 The scores and the two ablations (Figures 6 and 8) need only results.jsonl. The history lengths (Figures 7, 9
 and 10) come from about 2,000 new steps of each EDT run.

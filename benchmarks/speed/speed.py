@@ -1,7 +1,7 @@
 """Time stitchrl beside d3rlpy, with equal networks, batches, threads and data. Prints a Markdown table.
 
-    python benchmarks/speed.py --peer PYTHON [--only CASE...] [--size small|large] [--out FILE.jsonl]
-    python benchmarks/speed.py --show FILE.jsonl
+    python benchmarks/speed/speed.py --peer PYTHON [--only CASE...] [--size small|large] [--out FILE.jsonl]
+    python benchmarks/speed/speed.py --show FILE.jsonl
 
 PYTHON is an interpreter that has d3rlpy. It needs Linux and an idle machine. docs/speed.md gives the method.
 """
