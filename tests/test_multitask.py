@@ -11,7 +11,7 @@ from tasks import play_along, same_weights, small, valve_id, valve_log
 import stitchrl
 from stitchrl.cli import main
 from stitchrl.policy.multitask import MultiTaskPolicy
-from stitchrl.training.logs import LogRecord
+from stitchrl.runs.logs import LogRecord
 
 KINDS = ("discrete", "continuous")
 ALGOS = ("edt", "dt", "iql")

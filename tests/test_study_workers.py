@@ -15,9 +15,9 @@ import pytest
 import ray_cluster
 
 import stitchrl
+from stitchrl.runs.folder import snapshots
 from stitchrl.storage import read_tensors
 from stitchrl.studies.cluster import changed_files, write_files
-from stitchrl.training.run import snapshots
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and /proc")
 

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from stitchrl.policy.multitask import MultiTaskPolicy
     from stitchrl.policy.policy import Policy, load_policy
     from stitchrl.reporting.report import report
+    from stitchrl.runs.train import train
     from stitchrl.studies.study import Study, study
     from stitchrl.studies.table import study_table
-    from stitchrl.training.train import train
 
 __all__ = [
     "Agent",
@@ -66,7 +66,7 @@ _HOMES = {
     "report": "reporting.report",
     "study": "studies.study",
     "study_table": "studies.table",
-    "train": "training.train",
+    "train": "runs.train",
 }
 
 

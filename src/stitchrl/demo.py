@@ -10,7 +10,7 @@ from stitchrl.console import stderr
 from stitchrl.evaluation.evaluate import Evaluation, evaluate
 from stitchrl.outputs import output_file
 from stitchrl.reporting.report import report
-from stitchrl.training.train import train
+from stitchrl.runs.train import train
 
 ENV = "MountainCar-v0"
 LOG_STEPS = 60_000

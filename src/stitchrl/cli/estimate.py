@@ -39,7 +39,7 @@ def estimate(
     """
     from stitchrl.estimation.episodes import open_log
     from stitchrl.estimation.estimate import estimate
-    from stitchrl.training.logs import LogRecord
+    from stitchrl.runs.logs import LogRecord
 
     chosen = keywords(settings, estimate)
     if discount is not None:

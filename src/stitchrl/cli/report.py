@@ -39,7 +39,7 @@ def report(
     """
     from stitchrl.estimation.episodes import open_log
     from stitchrl.reporting.report import report
-    from stitchrl.training.logs import LogRecord
+    from stitchrl.runs.logs import LogRecord
 
     chosen = keywords(settings, report)
     if discount is not None:

@@ -46,12 +46,12 @@ def train(
         tensorboard: Also write the metrics for TensorBoard.
         holdout: The share of the episodes to keep out of training, for `estimate` to judge the run on.
     """
-    from stitchrl.training.tasks import load_tasks
+    from stitchrl.runs.tasks import load_tasks
 
     columns = columns or Columns()
     tasks = load_tasks(logs, env, columns.load)
-    from stitchrl.training.logs import LogSource
-    from stitchrl.training.train import train  # after the log has opened, because PyTorch is slow to load
+    from stitchrl.runs.logs import LogSource
+    from stitchrl.runs.train import train  # after the log has opened, because PyTorch is slow to load
 
     policy = train(
         tasks,

@@ -30,9 +30,10 @@ from stitchrl.envs.play import play
 from stitchrl.envs.simulators import is_driving
 from stitchrl.errors import StitchError, check_at_least, choices
 from stitchrl.policy.policy import Policy, load_policy
+from stitchrl.runs.folder import open_run, read_run
 from stitchrl.settings import parse
+from stitchrl.training.checkpoint import checkpoints
 from stitchrl.training.loop import Loop, SaveTimer, deferred_interrupt
-from stitchrl.training.run import checkpoints, open_run, read_run
 
 QUALITIES = ("random", "medium-replay", "medium", "expert", "driver")
 PARALLEL = 16  # episodes that a policy plays at once

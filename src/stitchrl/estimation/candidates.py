@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from stitchrl.errors import StitchError
 from stitchrl.policy.policy import Policy, load_policy
-from stitchrl.training.logs import LogRecord
-from stitchrl.training.run import snapshots
+from stitchrl.runs.folder import snapshots
+from stitchrl.runs.logs import LogRecord
 
 Run = Policy | str | os.PathLike[str]
 Runs = Run | Sequence[Run] | Mapping[str, Run]

@@ -11,7 +11,7 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.errors import StitchError, UnusedOption
 from stitchrl.estimation.verdict import FEWEST_EPISODES
-from stitchrl.training.logs import LogRecord, LogSource, hold_out
+from stitchrl.runs.logs import LogRecord, LogSource, hold_out
 
 HELD_OUT_EPISODES, HELD_OUT_STEPS = 30, 1000  # the fewest that are used alone
 STRETCHES, SHORTEST_STRETCH, LONGEST_STRETCH = 30, 50, 1000

@@ -20,8 +20,8 @@ from stitchrl.exporting.graph import MEMORY, NEXT, Decision
 from stitchrl.files import atomic
 from stitchrl.outputs import output_file
 from stitchrl.policy.policy import Policy, load_policy
+from stitchrl.runs.logs import LogRecord
 from stitchrl.spaces import DiscreteActions
-from stitchrl.training.logs import LogRecord
 
 if TYPE_CHECKING:
     import onnx_ir as ir

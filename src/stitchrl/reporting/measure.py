@@ -24,7 +24,7 @@ from stitchrl.estimation.results import Estimate, Interval, PolicyEstimate, Verd
 from stitchrl.evaluation.evaluate import Evaluation, evaluate
 from stitchrl.reporting import decisions
 from stitchrl.reporting.runs import ReportedRun
-from stitchrl.training.logs import return_deviation
+from stitchrl.runs.logs import return_deviation
 
 SIGNIFICANCE = 0.05
 

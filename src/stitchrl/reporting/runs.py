@@ -10,12 +10,12 @@ from typing import Any
 from stitchrl.errors import StitchError
 from stitchrl.estimation.candidates import Runs, by_name
 from stitchrl.policy.policy import POLICY_FILE, Policy, load_policies
+from stitchrl.runs.folder import RUN_FILE, read_run
+from stitchrl.runs.logs import LogRecord, run_folder
 from stitchrl.studies.results import RESULTS_FILE, Result, read_results
 from stitchrl.studies.spec import output_folder, read_spec
 from stitchrl.studies.table import Table, study_table
-from stitchrl.training.logs import LogRecord, run_folder
 from stitchrl.training.metrics import METRICS_FILE
-from stitchrl.training.run import RUN_FILE, read_run
 
 Curves = dict[tuple[str, str], list[tuple[float, float]]]  # (stage, term) -> (update, mean)
 

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 from stitchrl.console import stderr
 from stitchrl.errors import StitchError, require
 from stitchrl.files import atomic
+from stitchrl.runs.folder import RUN_FILE
 from stitchrl.studies.job import NOTES, Job, Outcome, Run, noting, work
 from stitchrl.studies.logs import Log, Tasks
-from stitchrl.training.run import RUN_FILE
 
 SEND_EVERY = 1.0  # seconds between looks for changed files
 

@@ -21,11 +21,11 @@ from stitchrl.errors import StitchError
 from stitchrl.evaluation.evaluate import evaluate
 from stitchrl.files import atomic
 from stitchrl.policy.policy import POLICY_FILE, load_policy
+from stitchrl.runs.folder import RUN_FILE
+from stitchrl.runs.train import train
 from stitchrl.spaces import Record
 from stitchrl.studies.logs import Log, Tasks, digest
 from stitchrl.training.registry import Algorithm
-from stitchrl.training.run import RUN_FILE
-from stitchrl.training.train import train
 
 NOTES = "study"  # the folder, inside a run's, for what a study adds
 TICK = 2.0  # seconds between notes of the training time

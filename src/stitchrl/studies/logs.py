@@ -19,9 +19,9 @@ from stitchrl.data.readers.minari import folder_of_id
 from stitchrl.envs.make import open_envs
 from stitchrl.envs.simulators import register
 from stitchrl.errors import StitchError, choices
+from stitchrl.runs.logs import LogRecord, LogSource, hold_out
+from stitchrl.runs.tasks import load_tasks
 from stitchrl.studies.spec import LogSpec, describe, expand
-from stitchrl.training.logs import LogRecord, LogSource, hold_out
-from stitchrl.training.tasks import load_tasks
 
 Tasks = dict[str, Dataset]  # by name, which is empty for a lone task
 

@@ -14,6 +14,7 @@ from stitchrl.device import choose_device
 from stitchrl.envs.make import usable_cores
 from stitchrl.errors import StitchError, check_at_least
 from stitchrl.files import atomic
+from stitchrl.runs.folder import RUN_FILE
 from stitchrl.studies.cluster import RayWorkers
 from stitchrl.studies.job import Outcome, Run, Workers
 from stitchrl.studies.local import LocalWorkers
@@ -21,7 +22,6 @@ from stitchrl.studies.plan import RUNS, Plan
 from stitchrl.studies.results import RESULTS_FILE, Result, read_results, write_results
 from stitchrl.studies.spec import error_context
 from stitchrl.studies.table import TABLE_FILES, Table, study_table
-from stitchrl.training.run import RUN_FILE
 
 ATTEMPTS = 3  # of a run whose workers die
 FAILURES_FILE = "failures.txt"

@@ -17,6 +17,10 @@ class Position(TypedDict):
     metrics_size: int
 
 
+def checkpoints(folder: Path) -> list[Path]:
+    return list(folder.glob("checkpoint*.safetensors"))
+
+
 def save_checkpoint(path: Path, update: Update, position: Position) -> None:
     write_tensors(path, "checkpoint", position, update.state_dict() | _random_states(update))
 

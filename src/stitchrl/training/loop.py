@@ -14,11 +14,16 @@ import torch
 from stitchrl.console import progress_bar, stderr
 from stitchrl.device import fast_products
 from stitchrl.errors import StitchError
-from stitchrl.training.checkpoint import Position, follow_leader, load_checkpoint, save_checkpoint
+from stitchrl.training.checkpoint import (
+    Position,
+    checkpoints,
+    follow_leader,
+    load_checkpoint,
+    save_checkpoint,
+)
 from stitchrl.training.distributed import process_group
 from stitchrl.training.method import Learner
 from stitchrl.training.metrics import Means, MetricsLog
-from stitchrl.training.run import checkpoints
 from stitchrl.training.update import Update
 
 LOG_EVERY = 100  # updates

@@ -16,8 +16,8 @@ from stitchrl.data.load import load
 from stitchrl.data.options import Options
 from stitchrl.errors import StitchError
 from stitchrl.files import atomic
+from stitchrl.runs.folder import RUN_FILE
 from stitchrl.spaces import Record
-from stitchrl.training.run import RUN_FILE
 
 
 class LogSource(Record):

@@ -18,14 +18,14 @@ from stitchrl.envs.simulators import configure
 from stitchrl.errors import StitchError, require
 from stitchrl.policy.multitask import MultiTaskPolicy
 from stitchrl.policy.policy import Policy
+from stitchrl.runs.folder import open_run, read_run, snapshot
+from stitchrl.runs.logs import LogRecord, LogSource, hold_out
+from stitchrl.runs.tasks import load_tasks
 from stitchrl.training.distributed import joined_group, process_group
-from stitchrl.training.logs import LogRecord, LogSource, hold_out
 from stitchrl.training.loop import MAIN_STAGE, Loop, milestones
 from stitchrl.training.method import Settings
 from stitchrl.training.metrics import MetricsLog
 from stitchrl.training.registry import Algorithm, choose
-from stitchrl.training.run import open_run, read_run, snapshot
-from stitchrl.training.tasks import load_tasks
 from stitchrl.training.trainer import Trainer
 
 RECORDED_PACKAGES = ("stitchrl", "torch", "numpy")

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from stitchrl.errors import StitchError, check_version
 from stitchrl.files import atomic
 from stitchrl.storage import FORMAT_VERSION
+from stitchrl.training.checkpoint import checkpoints
 
 RUN_FILE = "run.json"
 _LOCK_FILE = ".lock"
@@ -20,10 +21,6 @@ _ONCE_FIXED: dict[tuple[str, ...], dict[str, Any]] = {
     ("target_period", "independent"): {"penalty": "huber", "alpha": 0, "sparsity": 0, "favour_best": False},
     ("kl_weight", "attention_hidden"): {"even_share": 0},
 }
-
-
-def checkpoints(folder: Path) -> list[Path]:
-    return list(folder.glob("checkpoint*.safetensors"))
 
 
 def snapshot(folder: Path, step: int) -> Path:
