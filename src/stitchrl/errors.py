@@ -7,9 +7,14 @@ from numbers import Integral
 from types import ModuleType
 from typing import Any
 
+from stitchrl.console import printable
+
 
 class StitchError(ValueError):
     """A mistake in the user's files or settings. The message names the cause and the mend."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # Python itself prints one that nobody catches
 
 
 class DifferentTasks(StitchError):
@@ -18,6 +23,10 @@ class DifferentTasks(StitchError):
 
 class UnusedOption(StitchError):
     """An option for reading logs that this log's format cannot honour."""
+
+
+class FileInUse(StitchError):
+    """A file that cannot be replaced for now: on Windows, one that another program has open."""
 
 
 def choices(wrong: str, known: Iterable[str]) -> str:

@@ -1,18 +1,32 @@
-"""Policies and checkpoints on disk: one safetensors file each, with a versioned JSON header."""
+"""Policies and checkpoints on disk: one safetensors file each, with a versioned JSON header and a checksum."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from stitchrl.errors import StitchError, check_version
-from stitchrl.files import atomic
+from stitchrl.outputs import Output
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_CHECKSUMS_SINCE = 3
+
+
+def tensor_file(kind: str) -> Output:
+    """Known by its first bytes, so that one whose end was lost can be written again."""
+    start = f'{{"__metadata__":{{"stitchrl.{kind}":'.encode()
+
+    def recognises(path: Path) -> bool:
+        with path.open("rb") as file:
+            return file.read(8 + len(start))[8:] == start
+
+    return Output(f"a {kind}", recognises)
 
 
 def write_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -25,11 +39,9 @@ def write_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Map
             stored[name] = tensor.detach().to("cpu", copy=True).contiguous()
         else:
             aliases[name] = first
-    metadata = {
-        f"stitchrl.{kind}": json.dumps({"format_version": FORMAT_VERSION, "aliases": aliases, **header})
-    }
-    with atomic(path) as partial:
-        partial.write_bytes(save(stored, metadata))
+    fields = {"format_version": FORMAT_VERSION, "aliases": aliases, **header}
+    metadata = {f"stitchrl.{kind}": json.dumps(fields | {"sha256": _checksum(fields, stored)})}
+    tensor_file(kind).write(path, save(stored, metadata))
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -39,8 +51,29 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tenso
             check_version(path, header, FORMAT_VERSION)
             # Copies, so that nothing stays mapped to a file that training will replace.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            tensors |= {name: tensors[first] for name, first in header.pop("aliases", {}).items()}
-    except (SafetensorError, KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
+        checksum = header.pop("sha256", None)
+        if (checksum or header["format_version"] >= _CHECKSUMS_SINCE) and checksum != _checksum(
+            header, tensors
+        ):
+            raise StitchError(f"{path} is damaged: it has changed since it was written. Copy it again.")
+        tensors |= {name: tensors[first] for name, first in header.pop("aliases", {}).items()}
+    except (
+        SafetensorError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        json.JSONDecodeError,
+    ) as error:
         raise StitchError(f"{path} is not a stitchrl {kind}, or it is damaged.") from error
     del header["format_version"]
     return header, tensors
+
+
+def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(header).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

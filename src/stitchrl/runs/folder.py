@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from stitchrl.errors import StitchError, check_version
-from stitchrl.files import atomic
+from stitchrl.files import atomic, remove_leftovers
 from stitchrl.storage import FORMAT_VERSION
 from stitchrl.training.checkpoint import checkpoints
 
@@ -70,8 +70,10 @@ def open_run(
         if earlier := read_run(folder):
             _refuse_changes(folder, earlier["identity"], identity)
             _refuse_changes(folder, earlier["settings"], settings)
+        remove_leftovers(folder)
         for leftover in [*folder.glob(_LEFTOVERS), *([] if earlier else snapshots(folder))]:
-            leftover.unlink()
+            if leftover.is_file():
+                leftover.unlink()
         record = {"format_version": FORMAT_VERSION, "identity": identity, "settings": settings, **notes}
         with atomic(folder / RUN_FILE) as partial:
             partial.write_text(json.dumps(record, indent=2) + "\n")
