@@ -1,0 +1,1 @@
+"""Simulators shaped like users' problems, each with a logger, so that a policy's true return is known."""
