@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from stitchrl.data.dataset import PER_EPISODE, PER_STEP
+from stitchrl.data.steps import PER_EPISODE, PER_STEP
 
 
 @pytest.fixture

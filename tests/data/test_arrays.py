@@ -157,7 +157,7 @@ def test_masks_follow_the_labels():
         ({"observations": [], "actions": [], "rewards": []}, "no steps"),
         ({"env": "CartPole-v1"}, "do not all fit"),
         ({"env": "Nowhere-v0"}, "Nowhere"),
-        ({"action_masks": np.ones((12, 2))}, "need discrete actions"),
+        ({"action_masks": np.ones((12, 2))}, "need one column of discrete actions"),
         ({"bad_rows": "dorp"}, "Did you mean 'drop'"),
     ],
 )

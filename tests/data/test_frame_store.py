@@ -139,7 +139,7 @@ def test_damage_and_another_game_are_refused(tmp_path):
         ("observations.bin", lambda data: data[:-1], "observations.bin has 49,391 bytes"),
         ("actions.bin", lambda data: b"\x12" + data[1:], "actions do not fit"),
         ("lengths.bin", lambda data: b"\x05" + data[1:], "episodes do not fit"),
-        ("frames.json", lambda data: data.replace(b'version": 1', b'version": 2'), "newer stitchrl"),
+        ("frames.json", lambda data: data.replace(b'version": ', b'version": 9'), "newer stitchrl"),
     ]:
         (tmp_path / name).write_bytes(damage(content := (tmp_path / name).read_bytes()))
         with pytest.raises(StitchError, match=message):
@@ -177,4 +177,4 @@ def test_format_version_1(tmp_path):
 
     frame_store.write(tmp_path / "again", [replace(data, frame_digests=None)])
     assert {path.stem: path.read_bytes() for path in (tmp_path / "again").glob("*.bin")} == files
-    assert json.loads((tmp_path / "again/frames.json").read_text()).keys() == json.loads(header).keys()
+    assert json.loads((tmp_path / "again/frames.json").read_text()).keys() >= json.loads(header).keys()

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data.dataset import PER_EPISODE, PER_STEP, Dataset
 from stitchrl.data.origin import Origin, Places
-from stitchrl.data.readers.encoding import encode_actions
+from stitchrl.data.readers import actions as logged_actions
+from stitchrl.data.steps import EXTRAS, PER_EPISODE, PER_STEP, Steps
 from stitchrl.data.storage.frames import Frames
 from stitchrl.errors import DifferentTasks, StitchError
-from stitchrl.spaces import Actions, ContinuousActions, DiscreteActions, Observations, Task, fold
+from stitchrl.spaces import Actions, DiscreteActions, Observations, Task, fold
 
 
-def select(data: Dataset, episodes: NDArray[Any]) -> Dataset:
+def select[D: Steps](data: D, episodes: NDArray[Any]) -> D:
     """The given episodes, under the same task."""
     lengths = data.lengths[episodes]
     offsets = np.append(0, np.cumsum(lengths))
@@ -35,7 +35,7 @@ def select(data: Dataset, episodes: NDArray[Any]) -> Dataset:
     return replace(data, **arrays, offsets=offsets, origin=origin, recipe={})
 
 
-def join(parts: Sequence[Dataset]) -> Dataset:
+def join[D: Steps](parts: Sequence[D]) -> D:
     """All the episodes, with the actions and categories that any of them has."""
     if not parts:
         raise StitchError("There are no datasets to join.")
@@ -62,15 +62,9 @@ def join(parts: Sequence[Dataset]) -> Dataset:
     )
     action_space, actions = _join_actions(parts, keep_labels=on_disk or parts[0].task.is_atari)
     masks = _join_masks(parts, action_space) if isinstance(action_space, DiscreteActions) else None
-    lost = [np.zeros(part.steps, bool) if part.life_lost is None else part.life_lost for part in parts]
-    probs = [part.action_probs for part in parts if part.action_probs is not None]
-    earlier = np.concatenate(
-        [
-            np.zeros(part.episodes, np.float32) if part.earlier_rewards is None else part.earlier_rewards
-            for part in parts
-        ]
-    )
-    return Dataset(
+    earlier = _concatenate(parts, "earlier_rewards", zero_if_absent=True)
+    expressions = {part.reward_expression for part in parts}
+    return type(parts[0])(
         task=Task(observations=space, actions=action_space, environment=next(iter(environments), None)),
         observations=observations,
         actions=actions,
@@ -81,27 +75,38 @@ def join(parts: Sequence[Dataset]) -> Dataset:
         has_final=np.concatenate([part.has_final for part in parts]),
         action_masks=masks,
         sequential=all(part.sequential for part in parts),
-        action_probs=np.concatenate(probs) if len(probs) == len(parts) else None,
-        earlier_rewards=earlier if earlier.any() else None,
+        earlier_rewards=earlier if earlier is not None and earlier.any() else None,
         origin=_join_origins([part.source for part in parts]),
-        life_lost=np.concatenate(lost) if any(part.life_lost is not None for part in parts) else None,
         frame_digests=np.concatenate([part.episode_digests for part in parts]) if on_disk else None,
+        continuing=all(part.continuing for part in parts),
+        reward_expression=expressions.pop() if len(expressions) == 1 else None,
+        **{name: _concatenate(parts, name, extra.zero_if_absent) for name, extra in EXTRAS.items()},
     )
 
 
-def _check_same_task(this: Dataset, that: Dataset) -> None:
+def _concatenate(parts: Sequence[Steps], name: str, zero_if_absent: bool) -> Any:
+    """A column that some of the logs may lack."""
+    columns = [getattr(part, name) for part in parts]
+    present = [column for column in columns if column is not None]
+    if not present or (len(present) < len(parts) and not zero_if_absent):
+        return None
+    sizes = [part.steps if name in PER_STEP else part.episodes for part in parts]
+    return np.concatenate(
+        [
+            np.zeros(size, present[0].dtype) if own is None else own
+            for own, size in zip(columns, sizes, strict=True)
+        ]
+    )
+
+
+def _check_same_task(this: Steps, that: Steps) -> None:
     def outline(task: Task) -> tuple[str, str]:
-        seen, actions = task.observations, task.actions
+        seen = task.observations
         columns = sorted(
             f"{fold(column.name)}{list(column.shape) or ''}{_kind_of_labels(column.categories)}"
             for column in seen.columns
         )
-        if isinstance(actions, DiscreteActions):
-            kind = f"discrete{_kind_of_labels(actions.labels)}"
-        else:
-            names = ", ".join(sorted(map(fold, actions.columns))) if actions.size > 1 else ""
-            kind = f"continuous ({names or actions.size})"
-        return ", ".join(columns) or f"{seen.dtype} {seen.shape}", kind
+        return ", ".join(columns) or f"{seen.dtype} {seen.shape}", _outline(task.actions)
 
     for what, one, other in zip(
         ("observations", "actions"), outline(this.task), outline(that.task), strict=True
@@ -111,6 +116,15 @@ def _check_same_task(this: Dataset, that: Dataset) -> None:
                 f"Logs of different tasks cannot be joined. The {what} of {this.source.places.name} are "
                 f"{one}, but those of {that.source.places.name} are {other}."
             )
+
+
+def _outline(actions: Actions) -> str:
+    if actions.kind == "mixed":
+        return ", ".join(sorted(f"{fold(part.name)}: {_outline(part.space)}" for part in actions.parts))
+    if actions.kind == "discrete":
+        return f"discrete{_kind_of_labels(actions.labels)}"
+    names = ", ".join(sorted(map(fold, actions.columns))) if actions.size > 1 else ""
+    return f"continuous ({names or actions.size})"
 
 
 def _kind_of_labels(labels: Sequence[object] | None) -> str:
@@ -133,7 +147,7 @@ def _all_categories(spaces: list[Observations]) -> Observations:
     return Observations(shape=(sum(column.width for column in columns),), columns=tuple(columns))
 
 
-def _widen(observations: NDArray[Any], part: Dataset, space: Observations) -> NDArray[Any]:
+def _widen(observations: NDArray[Any], part: Steps, space: Observations) -> NDArray[Any]:
     """A part's observations, with their columns in the order of the joined space."""
     own = part.task.observations
     if own == space or space.dtype == "uint8":
@@ -146,33 +160,42 @@ def _widen(observations: NDArray[Any], part: Dataset, space: Observations) -> ND
     return wide
 
 
-def _join_actions(parts: Sequence[Dataset], keep_labels: bool) -> tuple[Actions, NDArray[Any]]:
+def _join_actions(parts: Sequence[Steps], keep_labels: bool) -> tuple[Actions, NDArray[Any]]:
     """The space is that of the logged actions, or keeps the unused labels too, as Atari's 18 must."""
     first = parts[0].task.actions
     if isinstance(first, DiscreteActions) and keep_labels:
         labels = [part.task.actions.decode(np.arange(part.task.actions.size)) for part in parts]
-        space, _ = encode_actions(np.concatenate(labels), discrete=True)
+        space = DiscreteActions(labels=tuple(np.unique(np.concatenate(labels)).tolist()))
         indices = [space.encode(own)[part.actions] for part, own in zip(parts, labels, strict=True)]
         return space, np.concatenate(indices)
-    names = first.columns if isinstance(first, ContinuousActions) else ()
-    logged = np.concatenate([_logged_actions(part, names) for part in parts])
-    return encode_actions(logged, first.kind == "discrete", names)
+    named = [_logged_actions(part) for part in parts]
+    folded = [{fold(name): values for name, values in own.items()} for own in named]
+    logged = {
+        name: np.concatenate(
+            [own[fold(name)] if len(own) > 1 else next(iter(own.values())) for own in folded]
+        )
+        for name in named[0]
+    }
+    kinds = {part.name: part.space.kind for part in first.parts} if first.kind == "mixed" else {}
+    return logged_actions.encode(logged, {name: kinds.get(name, first.kind) == "discrete" for name in logged})
 
 
-def _logged_actions(part: Dataset, names: tuple[str, ...]) -> NDArray[Any]:
+def _logged_actions(part: Steps) -> dict[str, NDArray[Any]]:
     space = part.task.actions
-    if isinstance(space, ContinuousActions) and len(names) > 1:
-        return part.actions[:, [list(map(fold, space.columns)).index(fold(name)) for name in names]]
-    return space.decode(part.actions)
+    if space.kind == "mixed":
+        return space.decode(part.actions)
+    if space.kind == "continuous" and space.columns:
+        return dict(zip(space.columns, np.hsplit(part.actions, space.size), strict=True))
+    return {logged_actions.UNNAMED: space.decode(part.actions)}
 
 
-def _only_mask(data: Dataset) -> NDArray[np.bool_] | None:
+def _only_mask(data: Steps) -> NDArray[np.bool_] | None:
     """The row that a frame store's masks repeat, if they take the memory of only one."""
     masks = data.action_masks
     return masks[0] if data.on_disk and masks is not None and masks.strides[0] == 0 else None
 
 
-def _join_masks(parts: Sequence[Dataset], space: DiscreteActions) -> NDArray[np.bool_] | None:
+def _join_masks(parts: Sequence[Steps], space: DiscreteActions) -> NDArray[np.bool_] | None:
     if all(part.action_masks is None for part in parts):
         return None
     row = _only_mask(parts[0])
@@ -184,7 +207,7 @@ def _join_masks(parts: Sequence[Dataset], space: DiscreteActions) -> NDArray[np.
     return np.concatenate([_masks(part, space) for part in parts])
 
 
-def _masks(part: Dataset, space: DiscreteActions) -> NDArray[np.bool_]:
+def _masks(part: Steps, space: DiscreteActions) -> NDArray[np.bool_]:
     """A log without masks allowed everything. One with masks says nothing for actions that it never took."""
     if part.action_masks is None:
         return np.ones((part.steps, space.size), dtype=bool)

@@ -120,6 +120,11 @@ def _read(
         if role.endswith("observations") and (len(used) > 1 or "/" in used[0]):
             roles.check_next(found, source)
             fields[role] = dict(zip(map(roles.part_name, found["observations"]), arrays, strict=True))
+        elif role == "actions" and (len(used) > 1 or "/" in used[0]):
+            names_of_parts = [name.partition("/")[2] or name for name in used]
+            fields[role] = dict(
+                zip(names_of_parts if len(set(names_of_parts)) == len(used) else used, arrays, strict=True)
+            )
         else:
             fields[FIELDS.get(role, role)] = np.column_stack(arrays) if len(used) > 1 else arrays[0]
     if (episode := fields.pop("episode", None)) is not None:

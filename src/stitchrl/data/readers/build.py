@@ -7,29 +7,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitchrl.data.audit import extremes
-from stitchrl.data.dataset import Dataset
 from stitchrl.data.episodes import boundaries, jumps
 from stitchrl.data.episodes.boundaries import Boundaries, Flags, lengths_of
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding, Origin, count
-from stitchrl.data.readers import encoding
+from stitchrl.data.readers import actions, encoding
 from stitchrl.data.readers.rows import Rows
+from stitchrl.data.steps import Steps
 from stitchrl.envs import catalog
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Observations, Task
 
 FLAGS = ("terminals", "timeouts", "dones")
-PER_STEP = ("actions", "rewards", *FLAGS, "action_masks", "action_probs")
+PER_STEP = ("rewards", *FLAGS, "action_masks", "action_probs")
 
 
-def build(rows: Rows, options: Options) -> Dataset:
+def build(rows: Rows, options: Options) -> Steps:
     environment = catalog.choose(options.env, rows.environment)
     # An environment that only the file names is never made.
     traits = catalog.traits(environment) if environment and options.env else catalog.Traits()
 
     _make_arrays(rows)
     rows.categories = encoding.declared_categories(traits.observation_space) | rows.categories
-    space = rows.space or encoding.encode_observations(rows, options)
+    space = rows.space or encoding.encode_observations(
+        rows, options, [*filter(None, rows.actions), *_action_columns(rows)]
+    )
     _check_lengths(rows)
     _note_other_observations(rows, space, traits)
     _make_flags(rows)
@@ -52,18 +54,16 @@ def build(rows: Rows, options: Options) -> Dataset:
     final_observations = np.zeros((len(ends), *space.shape), dtype=space.dtype)
     final_observations[has_final[ends]] = finals[(cuts.last & keep)[has_final]]
     offsets = np.append(0, np.cumsum(lengths_of(cuts.last[steps])))
-    places, logged = rows.places[steps], rows.actions[steps]
-    action_space, actions = encoding.encode_actions(
-        logged, _is_discrete(rows, logged, options, traits), rows.action_names
-    )
+    places, logged = rows.places[steps], {name: part[steps] for name, part in rows.actions.items()}
+    action_space, encoded = actions.encode(logged, actions.decide(logged, rows, options, traits.action_space))
     masks = rows.action_masks
     if masks is not None:
-        first = getattr(traits.action_space, "start", rows.first_action)
-        masks = encoding.encode_masks(masks[steps], action_space, actions, first, places)
-    return Dataset(
+        first = np.min(getattr(traits.action_space, "start", rows.first_action))
+        masks = actions.encode_masks(masks[steps], action_space, encoded, first, places)
+    return Steps(
         task=Task(observations=space, actions=action_space, environment=environment),
         observations=rows.observations[steps],
-        actions=actions,
+        actions=encoded,
         rewards=rows.rewards[steps],
         offsets=offsets,
         terminated=cuts.terminal[ends],
@@ -76,6 +76,8 @@ def build(rows: Rows, options: Options) -> Dataset:
         origin=Origin(
             places, rows.format, rows.columns, rows.other_rows, tuple(rows.findings), options.allowed
         ),
+        continuing=rows.continuing,
+        reward_expression=rows.reward_expression,
     )
 
 
@@ -92,7 +94,7 @@ def _make_arrays(rows: Rows) -> None:
         array = encoding.as_array(values, what)
         if not len(array):
             raise StitchError(f"{rows.places.name} has no steps.")
-        if field not in ("actions", "action_masks"):
+        if field != "action_masks":
             if array[0].size != 1:
                 raise StitchError(f"The {what} must be one value for each step, not shape {array.shape}.")
             array = (
@@ -100,17 +102,22 @@ def _make_arrays(rows: Rows) -> None:
                 if field in FLAGS and array.dtype == bool
                 else encoding.as_floats(array, what).ravel()
             )
-        elif field == "actions" and array.dtype.kind == "f":
-            array = encoding.as_floats(array, what)
         setattr(rows, field, array)
+    rows.actions = actions.parts_of(rows)
+
+
+def _action_columns(rows: Rows) -> list[str]:
+    return [label for name, part in rows.actions.items() for label in actions.column_names(name, part)]
 
 
 def _check_lengths(rows: Rows) -> None:
     fields = [field for field in (*PER_STEP, "last", "next_observations") if getattr(rows, field) is not None]
     if rows.next_observations is not None:
         fields.append("observations")
-    if len({len(getattr(rows, field)) for field in fields}) > 1:
-        sizes = ", ".join(f"{rows.names.get(field, field)} {len(getattr(rows, field)):,}" for field in fields)
+    arrays = {name or "actions": part for name, part in rows.actions.items()}
+    arrays |= {field: getattr(rows, field) for field in fields}
+    if len(set(map(len, arrays.values()))) > 1:
+        sizes = ", ".join(f"{rows.names.get(name, name)} {len(array):,}" for name, array in arrays.items())
         raise StitchError(f"The arrays of {rows.places.name} must have the same length, but have: {sizes}.")
 
 
@@ -163,10 +170,10 @@ def _bad_rows(rows: Rows, space: Observations, finals: NDArray[Any], options: Op
     """The rows with an empty or non-finite value, which are refused unless the user has said what to do."""
     faults = list(_faults(rows, space, finals))
     if options.bad_rows != "refuse" and "extreme_value" not in options.allowed:
-        for field in ("observations", "next_observations", "actions", "rewards"):
-            if (values := getattr(rows, field)) is not None and values.dtype.kind == "f":
-                found = extremes.find(values, _column_names(rows, space, field), field.removeprefix("next_"))
-                faults += [(extreme.name, extreme.rows) for extreme in found if extreme.absurd]
+        for role, names, values in _float_arrays(rows, space):
+            faults += [
+                (found.name, found.rows) for found in extremes.find(values, names, role) if found.absurd
+            ]
     bad = np.zeros(len(rows.rewards), dtype=bool)
     for _, where in faults:
         bad[where] = True
@@ -191,29 +198,31 @@ def _bad_rows(rows: Rows, space: Observations, finals: NDArray[Any], options: Op
 def _faults(rows: Rows, space: Observations, finals: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
     """Each column that has empty or non-finite values, with their rows."""
     yield from ((name, np.flatnonzero(empty)) for name, empty in rows.missing.items() if empty.any())
-    for field in ("observations", "next_observations", "finals", "actions", "rewards"):
-        values = finals if field == "finals" else getattr(rows, field)
-        if (
-            values is None
-            or values.dtype.kind != "f"
-            or np.isfinite([values.min(initial=0), values.max(initial=0)]).all()
-        ):
-            continue
+    for _, names, values in _float_arrays(rows, space):
+        yield from _non_finite(names, values)
+    if rows.last is not None and finals.dtype.kind == "f":
+        for name, where in _non_finite(space.names, finals):
+            yield f"next {name}", np.flatnonzero(rows.last)[where]
+
+
+def _non_finite(names: list[str], values: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+    if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
         broken = ~np.isfinite(values).reshape(len(values), -1)
-        names = _column_names(rows, space, field)
         for index in np.flatnonzero(broken.any(axis=0)):
-            where = np.flatnonzero(broken[:, index])
-            yield (
-                names[index],
-                np.flatnonzero(rows.last)[where] if field == "finals" and rows.last is not None else where,
-            )
+            yield names[index], np.flatnonzero(broken[:, index])
 
 
-def _column_names(rows: Rows, space: Observations, field: str) -> list[str]:
-    if field not in ("actions", "rewards"):
-        return space.names if field == "observations" else [f"next {name}" for name in space.names]
-    name, width = rows.names.get(field, field), getattr(rows, field)[0].size
-    return [name] if width == 1 else list(rows.action_names) or [f"{name}[{index}]" for index in range(width)]
+def _float_arrays(rows: Rows, space: Observations) -> Iterator[tuple[str, list[str], NDArray[Any]]]:
+    """The role, the names of the columns and the values."""
+    if space.dtype == "float32":
+        yield "observations", space.names, rows.observations
+        if rows.next_observations is not None:
+            yield "observations", [f"next {name}" for name in space.names], rows.next_observations
+    for name, part in rows.actions.items():
+        if part.dtype.kind == "f":
+            shown = name or rows.names.get("actions", "")
+            yield "actions", actions.column_names(shown, part), part
+    yield "rewards", [rows.names.get("rewards", "rewards")], rows.rewards
 
 
 def _note_unfinished(rows: Rows, cuts: Boundaries) -> None:
@@ -271,23 +280,3 @@ def _drop_bad_rows(rows: Rows, cuts: Boundaries, keep: Flags, bad: Flags, option
     rows.other_rows["dropped by --bad-rows"] = int(bad.sum())
     if not keep.any():
         raise StitchError(f"--bad-rows {options.bad_rows} leaves no steps. {rows.findings[0].message}")
-
-
-def _is_discrete(rows: Rows, actions: NDArray[Any], options: Options, traits: catalog.Traits) -> bool:
-    if options.discrete is not None:
-        return options.discrete
-    space, kind = traits.action_space, type(traits.action_space).__name__
-    if kind == "Discrete":
-        fits = actions[0].size == 1 and np.isin(actions, np.arange(space.start, space.start + space.n)).all()
-    elif kind == "Box":
-        fits = actions[0].size == np.prod(space.shape) and actions.dtype.kind != "U"
-    elif space is not None:
-        raise StitchError(f"The environment's actions are {space}. Only Box and Discrete can be learned.")
-    else:
-        return encoding.guess_discrete(actions, rows.findings) if rows.discrete is None else rows.discrete
-    if not fits:
-        raise StitchError(
-            f"The actions of {rows.places.name}, such as {actions[0]}, do not all fit the environment's, "
-            f"{space}. Check --env."
-        )
-    return kind == "Discrete"

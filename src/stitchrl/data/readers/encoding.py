@@ -1,28 +1,23 @@
-"""Deciding what a log's observations and actions are, and putting them in the form that training reads."""
+"""Deciding what a log's observations are, and putting them in the form that training reads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data.audit.extremes import column_ranges
 from stitchrl.data.options import Options
-from stitchrl.data.origin import Finding, Places
 from stitchrl.data.readers import memory, roles
 from stitchrl.data.readers.rows import Rows
 from stitchrl.errors import StitchError
 from stitchrl.spaces import (
-    Actions,
     Column,
-    ContinuousActions,
-    DiscreteActions,
     Labels,
     Observations,
     named_parts,
 )
 
 UNNAMED = "observations"
-MOST_GUESSED_ACTIONS = 32
 MOST_CATEGORIES = 1000
 
 
@@ -59,7 +54,7 @@ def declared_categories(space: Any, name: str = "") -> dict[str, Labels]:
     return {}
 
 
-def encode_observations(rows: Rows, options: Options) -> Observations:
+def encode_observations(rows: Rows, options: Options, action_columns: Sequence[str] = ()) -> Observations:
     """Replace the rows' observations and next observations by [N, D] floats or uint8 images."""
     sides = [
         _parts(side, len(rows.rewards))
@@ -71,9 +66,8 @@ def encode_observations(rows: Rows, options: Options) -> Observations:
         raise StitchError(
             f"The next observations, {shapes[1]}, are not shaped as the observations, {shapes[0]}."
         )
-    named = roles.find(
-        rows.categorical or options.categorical or (), list(sides[0]), "categorical", rows.places.name
-    )
+    known = [*sides[0], *action_columns]
+    named = roles.find(rows.categorical or options.categorical or (), known, "categorical", rows.places.name)
     columns = []
     for name, array in sides[0].items():
         categories = rows.categories.get(name)
@@ -106,72 +100,6 @@ def check_categories(name: str, number: int) -> None:
             f"The observation {name!r} has {number:,} different values, too many to be categories. "
             "Choose the observations with --observations."
         )
-
-
-def guess_discrete(actions: NDArray[Any], findings: list[Finding]) -> bool:
-    """Names are discrete, and so is one column of a few integers. Floats never are."""
-    if actions.dtype.kind in "Ub":
-        return actions[0].size == 1
-    if (actions[:100] != actions[:100].round()).any() or (actions != actions.round()).any():
-        return False
-    if actions[0].size > 1:
-        message = (
-            "The actions are several columns of whole numbers, and are read as continuous. If they are "
-            "choices, join them into one column."
-        )
-        findings.append(Finding("action_kind", message, "note"))
-        return False
-    values = np.unique(actions)
-    # Signed numbers are an amount, such as a rounded acceleration, unless they are just down, stay and up.
-    few = len(values) <= (3 if values[0] < 0 else min(MOST_GUESSED_ACTIONS, max(8, len(actions) // 4)))
-    discrete = few and actions.dtype.kind != "f"
-    kind, other = ("discrete", "--continuous") if discrete else ("continuous", "--discrete")
-    message = (
-        f"The actions are {len(values):,} whole numbers from {values[0]:g} to {values[-1]:g}, and are read "
-        f"as {kind}. Pass {other} (discrete={not discrete}) if they are not."
-    )
-    findings.append(Finding("action_kind", message, "note"))
-    return discrete
-
-
-def encode_actions(
-    actions: NDArray[Any], discrete: bool, names: tuple[str, ...] = ()
-) -> tuple[Actions, NDArray[Any]]:
-    """Logged actions -> their space, and [N] indices or [N, A] floats."""
-    if not discrete:
-        floats = as_floats(actions, "continuous actions").reshape(len(actions), -1)
-        low, high = column_ranges(floats)
-        return ContinuousActions(low=tuple(low.tolist()), high=tuple(high.tolist()), columns=names), floats
-    if actions[0].size != 1:
-        raise StitchError(
-            f"Discrete actions are one value for each step, but these have shape {actions.shape[1:]}. "
-            "Join them into one column, or pass --continuous."
-        )
-    labels = np.unique(actions)
-    indices = np.searchsorted(labels, actions.ravel())
-    if labels.dtype.kind != "U":
-        # By way of text, so that the float32 nearest to 0.1 is answered as 0.1.
-        labels = (
-            labels.astype(np.int64) if (labels == labels // 1).all() else labels.astype(str).astype(float)
-        )
-    return DiscreteActions(labels=tuple(labels.tolist())), indices
-
-
-def encode_masks(
-    masks: NDArray[Any], space: Actions, actions: NDArray[Any], first: int, places: Places
-) -> NDArray[np.bool_]:
-    """Masks with a column for each action number from `first`, or for each label -> [N, labels]."""
-    if not isinstance(space, DiscreteActions):
-        raise StitchError("Action masks need discrete actions, but these are continuous. Pass --discrete.")
-    masks = space.encode_masks(masks, first)
-    if len(forbidden := np.flatnonzero(masks[np.arange(len(masks)), actions] == 0)):
-        label = space.labels[actions[forbidden[0]]]
-        raise StitchError(
-            f"{places(forbidden[0])}: the action {label!r} was taken, but its mask forbids it. A mask is "
-            "true for the actions that are allowed in its own row's state. If the masks are only advice, "
-            "pass --action-masks ''."
-        )
-    return masks
 
 
 def _parts(observations: Any, steps: int) -> dict[str, NDArray[Any]]:

@@ -11,14 +11,25 @@ from typing import Any
 
 import h5py
 
-from stitchrl.data import frame_store
+from stitchrl.data import combine, frame_store
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import Options
-from stitchrl.data.readers import arrays, d3rlpy, dqn_replay, hdf5, minari, minari_atari, pickles, unplugged
+from stitchrl.data.readers import (
+    arrays,
+    d3rlpy,
+    dqn_replay,
+    hdf5,
+    minari,
+    minari_atari,
+    ours,
+    pickles,
+    unplugged,
+)
 from stitchrl.data.readers.build import build
 from stitchrl.data.readers.damage import reading
 from stitchrl.data.readers.rows import Rows
-from stitchrl.data.storage import saved
+from stitchrl.data.steps import Steps
+from stitchrl.data.storage.saved import MAIN_FILE
 from stitchrl.envs import atari, catalog
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Environment
@@ -33,6 +44,10 @@ SHARDED = (dqn_replay, unplugged)  # formats that spread a run over many files
 def read_log(source: Any, options: Options) -> Dataset:
     if isinstance(source, Dataset):
         return _adjust(source, options)
+    return Dataset.of(_read_any(source, options))
+
+
+def _read_any(source: Any, options: Options) -> Steps:
     if isinstance(source, Mapping):
         return build(arrays.read_mapping(source, "the arrays", options), options)
     if type(source).__module__.partition(".")[0] in ("pandas", "polars") and hasattr(type(source), "columns"):
@@ -52,7 +67,7 @@ def read_log(source: Any, options: Options) -> Dataset:
             )
         return Dataset.join([read_log(part, options) for part in sources])
 
-    parts, tables, runs = [], [], defaultdict(list)
+    parts, tables, runs = list[Steps](), [], defaultdict(list)
     for path, environment in (found for name in sources for found in _resolve(str(name))):
         with reading(path):
             if shard := next(((kind, run) for kind in SHARDED if (run := kind.run_of(path))), None):
@@ -61,7 +76,7 @@ def read_log(source: Any, options: Options) -> Dataset:
             rows = _read(path, options)
             if rows is None:
                 tables.append(path)
-            elif isinstance(rows, Dataset):
+            elif isinstance(rows, Steps):
                 parts.append(_adjust(rows, options))
             else:
                 rows.environment = environment or rows.environment
@@ -71,7 +86,7 @@ def read_log(source: Any, options: Options) -> Dataset:
         from stitchrl.data.tables import reader
 
         parts.append(build(reader.read_files(tables, options), options))
-    return parts[0] if len(parts) == 1 else Dataset.join(parts)
+    return parts[0] if len(parts) == 1 else combine.join(parts)
 
 
 def _resolve(name: str) -> list[tuple[Path, Environment | None]]:
@@ -125,20 +140,20 @@ def _natural(path: Path) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
 
 
-def _read(path: Path, options: Options) -> Rows | Dataset | None:
+def _read(path: Path, options: Options) -> Rows | Steps | None:
     """None for a table."""
     if frame_store.recognises(path):
         return frame_store.read(path)
     if path.is_dir():
-        if (path / minari.MAIN_FILE).exists():
-            with hdf5.File(path / minari.MAIN_FILE) as file:
-                if ours := saved.read(file):
-                    return ours
+        if (path / MAIN_FILE).exists():
+            with hdf5.File(path / MAIN_FILE) as file:
+                if data := ours.read(file):
+                    return data
         return minari_atari.load(path, options) or minari.read(path, options)
     if h5py.is_hdf5(path):
         with hdf5.File(path) as file:
             if "episode_0" in file:  # Minari's file without its folder
-                return saved.read(file) or minari.read_hdf5(file, dict(file.attrs), options)
+                return ours.read(file) or minari.read_hdf5(file, dict(file.attrs), options)
             return d3rlpy.read(file, options) if d3rlpy.recognises(file) else arrays.read_hdf5(file, options)
     with path.open("rb") as file:
         start = file.read(4)
@@ -147,7 +162,7 @@ def _read(path: Path, options: Options) -> Rows | Dataset | None:
     return pickles.read(path, options) if start.startswith(b"\x80") else None
 
 
-def _adjust(data: Dataset, options: Options) -> Dataset:
+def _adjust[D: Steps](data: D, options: Options) -> D:
     """A finished dataset takes only the options that leave its arrays alone."""
     options.refuse_all_but(("env", "allow"), "a finished dataset")
     if options.allowed:

@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 
 from stitchrl.data.options import COLUMN_OPTIONS, Options
 from stitchrl.data.origin import Finding, Places
-from stitchrl.data.readers import hdf5, images, roles
+from stitchrl.data.readers import actions, hdf5, images, roles
 from stitchrl.data.readers.encoding import UNNAMED
 from stitchrl.data.readers.memory import Budget
 from stitchrl.data.readers.rows import Rows, concatenate, last_rows
+from stitchrl.data.storage.saved import MAIN_FILE, METADATA
 from stitchrl.envs import catalog
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Environment
 
-METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
+CHOICES = ("Discrete", "MultiDiscrete", "MultiBinary")
 ID = re.compile(r"(?:minari:)?((?:[-\w]+/)*[-\w]+-v\d+)")
 
 Key = tuple[str | int, ...]  # a path into an episode. A number indexes a Tuple
@@ -78,10 +79,9 @@ def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str
     seen, acts = (
         json.loads(metadata.get(f"{side}_space", '{"type": "Box"}')) for side in ("observation", "action")
     )
-    if acts["type"] not in ("Box", "Discrete"):
-        raise StitchError(
-            f"The actions of {source} are a {acts['type']} space. Only Box and Discrete can be learned."
-        )
+    parts = {"/".join(map(str, key)) or actions.UNNAMED: (key, space) for key, space in _leaves(acts)}
+    for kind in {space["type"] for _, space in parts.values()} - {"Box", *CHOICES}:
+        raise StitchError(f"The actions of {source} hold a {kind} space, which cannot be learned.")
     leaves = {"/".join(map(str, key)) or UNNAMED: (key, space) for key, space in _leaves(seen)}
     chosen = roles.find(options.observations or list(leaves), list(leaves), "observations", source)
 
@@ -111,7 +111,7 @@ def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str
         observations={
             name: column(("observations", *leaves[name][0]), leaves[name][1], extra=1) for name in chosen
         },
-        actions=column(("actions",), acts),
+        actions={name: column(("actions", *key), space) for name, (key, space) in parts.items()},
         rewards=concatenate(rewards, "rewards"),
         terminals=column(("terminations",)),
         timeouts=column(("truncations",)),
@@ -123,7 +123,9 @@ def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str
             if leaves[name][1]["type"] == "Discrete"
         },
         first_action=acts.get("start", 0),
-        discrete=acts["type"] == "Discrete" if "action_space" in metadata else None,
+        discrete={name: space["type"] in CHOICES for name, (_, space) in parts.items()}
+        if "action_space" in metadata
+        else None,
         columns={name: "observations" if name in chosen else "not used" for name in leaves},
     )
     # Some sets flag every step at which the goal is held, and run on. Their own episodes are what counts.

@@ -15,7 +15,7 @@ from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding
 from stitchrl.data.readers import minari
 from stitchrl.data.readers.memory import Budget
-from stitchrl.data.storage import convert
+from stitchrl.data.storage import convert, saved
 from stitchrl.envs import atari
 
 SCREENS_AT_ONCE = 64
@@ -26,7 +26,7 @@ Column = Callable[[str], Any]  # one episode's array or HDF5 dataset, or None if
 
 def load(folder: Path, options: Options) -> Dataset | None:
     """None for any other set, and where `env` names another simulator: the log then keeps its own screens."""
-    metadata = json.loads((folder / minari.METADATA).read_bytes())
+    metadata = json.loads((folder / saved.METADATA).read_bytes())
     spec, seen = (json.loads(metadata.get(name) or "{}") for name in ("env_spec", "observation_space"))
     named, settings = re.fullmatch(r"(?:\w+:)?ALE/(\w+)-v5", spec.get("id", "")), spec.get("kwargs") or {}
     if (
@@ -51,8 +51,8 @@ def load(folder: Path, options: Options) -> Dataset | None:
 
 
 def _games(game: str, folder: Path, metadata: dict[str, Any], seen: dict[str, Any]) -> Iterator[Dataset]:
-    if (folder / minari.MAIN_FILE).exists():
-        with h5py.File(folder / minari.MAIN_FILE) as file:
+    if (folder / saved.MAIN_FILE).exists():
+        with h5py.File(folder / saved.MAIN_FILE) as file:
             minari.check_whole(len(numbers := minari.episodes_in(file)), metadata, str(folder))
             yield from (_game(game, file[f"episode_{number}"].get, seen, folder) for number in numbers)
     else:

@@ -23,13 +23,14 @@ class Rows:
     format: str = "arrays"
     observations: Any  # an array or named arrays, of N rows or with one more in each episode
     next_observations: Any = None
-    actions: Any
+    actions: Any  # an array or named arrays
     rewards: Any
     terminals: Any = None
     timeouts: Any = None
     dones: Any = None  # terminals and time limits in one column
     not_done: Any = None
     last: NDArray[np.bool_] | None = None  # [N]: the ends of the episodes, where the log names its episodes
+    starts: Any = None  # flags on the first rows of episodes
     action_masks: Any = None
     action_probs: Any = None
     action_log_probs: Any = None
@@ -37,10 +38,12 @@ class Rows:
     space: Observations | None = None  # set if the reader has encoded the observations itself
     categories: dict[str, Labels] = field(default_factory=dict)  # of the observations that are declared so
     categorical: Names = ()  # those whose categories are the values that occur
-    action_names: tuple[str, ...] = ()
+    action_names: tuple[str, ...] = ()  # of the columns of one array of actions
     first_action: int = 0  # the action that the masks' first column stands for
-    discrete: bool | None = None
+    discrete: bool | Mapping[str, bool] | None = None  # as the log declares, for all actions or each by name
     environment: Environment | None = None
+    continuing: bool = False
+    reward_expression: str | None = None
 
     missing: dict[str, NDArray[np.bool_]] = field(default_factory=dict)  # empty cells that hold a filler
     names: dict[str, str] = field(default_factory=dict)  # the log's own names for the fields above

@@ -18,7 +18,7 @@ from stitchrl.data.readers.damage import reading
 from stitchrl.envs import atari
 from stitchrl.errors import StitchError
 
-VERSION = 1  # raise it when a reader's results change, so that earlier conversions are not reused
+VERSION = (1, 1)  # raise it when a reader's results change, so that earlier conversions are not reused
 
 
 def cache_folder() -> Path:
@@ -80,7 +80,7 @@ def converted(source: Path, kind: str, game: str, files: Sequence[Path], games: 
 def _state(files: Sequence[Path]) -> str:
     """A copy can keep a file's size and modification time, but not the time of its last change."""
     stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, files)]
-    return _hash((VERSION, frame_store.FORMAT_VERSION, stamps))
+    return _hash((*VERSION, stamps))
 
 
 def _hash(value: object) -> str:

@@ -6,22 +6,22 @@ import re
 import shutil
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
-from stitchrl.data.dataset import Dataset
-from stitchrl.data.origin import Finding, Origin, Places
-from stitchrl.data.readers import hdf5
-from stitchrl.data.readers.minari import MAIN_FILE, METADATA
+from stitchrl.data.origin import Finding
+from stitchrl.data.steps import EXTRAS, Steps
 from stitchrl.envs import catalog
-from stitchrl.errors import StitchError, check_version
+from stitchrl.errors import StitchError
 from stitchrl.files import atomic
-from stitchrl.spaces import Actions, ContinuousActions, Record, Task
+from stitchrl.spaces import Actions, ContinuousActions, DiscreteActions, Record, Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
 HEADER = "stitchrl"  # an attribute of the HDF5 file, so that replacing that one file replaces the dataset
 
 
@@ -34,9 +34,11 @@ class Header(Record):
     without_final: list[int]  # these episodes repeat their last observation, because Minari needs one more
     earlier_rewards: list[float] | None
     errors: list[Finding]  # saving a log must not make its faults pass the audit
+    continuing: bool = False
+    reward_expression: str | None = None
 
 
-def save(data: Dataset, path: Path, overwrite: bool) -> None:
+def save(data: Steps, path: Path, overwrite: bool) -> None:
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         if not _is_ours(path / "data" / MAIN_FILE):
             raise StitchError(f"{path} exists and is not a dataset that stitchrl saved. Choose another path.")
@@ -55,64 +57,6 @@ def save(data: Dataset, path: Path, overwrite: bool) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def read(file: hdf5.File) -> Dataset | None:
-    """None if the file is another program's, or if Minari has since added episodes to it."""
-    if HEADER not in file.attrs:
-        return None
-    fields = json.loads(file.attrs[HEADER])
-    check_version(file.filename, fields, FORMAT_VERSION)
-    header = Header.model_validate(fields)
-    if len(file) > header.episodes:
-        return None
-
-    def pieces(name: str) -> list[NDArray[Any]]:
-        return [file.read(f"episode_{episode}/{name}") for episode in range(header.episodes)]
-
-    def without_last(padded: list[NDArray[Any]]) -> NDArray[Any]:
-        return np.concatenate([piece[:-1] for piece in padded])
-
-    def info(name: str) -> Any:
-        return without_last(pieces(f"infos/{name}")) if f"episode_0/infos/{name}" in file else None
-
-    task, observations, rewards = header.task, pieces("observations"), pieces("rewards")
-    actions, masks = np.concatenate(pieces("actions")), info("action_mask")
-    fits = [(len(r) + 1, *task.observations.shape) for r in rewards] == [o.shape for o in observations]
-    if not fits or len(actions) != sum(map(len, rewards)):
-        raise ValueError("its arrays do not fit its header")
-    if task.actions.kind == "discrete":
-        numbers = _action_numbers(task.actions)
-        if not np.isin(actions, numbers).all():
-            raise ValueError("its actions do not fit its header")
-        actions, masks = np.searchsorted(numbers, actions), None if masks is None else masks[:, numbers] == 1
-    finals, has_final = np.stack([piece[-1] for piece in observations]), np.ones(header.episodes, dtype=bool)
-    finals[header.without_final], has_final[header.without_final] = 0, False
-    return Dataset(
-        task=task.model_copy(
-            update={"environment": task.environment and catalog.without_module(task.environment)}
-        ),
-        observations=without_last(observations),
-        actions=actions,
-        rewards=np.concatenate(rewards),
-        offsets=np.cumsum([0, *map(len, rewards)]),
-        terminated=np.array([flags[-1] for flags in pieces("terminations")]),
-        final_observations=finals,
-        has_final=has_final,
-        action_masks=masks,
-        sequential=header.sequential,
-        recipe=header.recipe,
-        action_probs=info("action_prob"),
-        life_lost=info("life_lost"),
-        earlier_rewards=None
-        if header.earlier_rewards is None
-        else np.array(header.earlier_rewards, np.float32),
-        origin=Origin(
-            Places.count(file.filename, len(actions)),
-            "Minari, saved by stitchrl",
-            findings=tuple(header.errors),
-        ),
-    )
-
-
 def _is_ours(path: Path) -> bool:
     try:
         with h5py.File(path) as file:
@@ -121,7 +65,7 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-def _action_numbers(space: Actions) -> NDArray[np.int64]:
+def action_numbers(space: DiscreteActions) -> NDArray[np.int64]:
     """Minari's number for each discrete action: the label itself where it can be one, else its index."""
     labels = space.decode(np.arange(space.size))
     return (
@@ -129,7 +73,15 @@ def _action_numbers(space: Actions) -> NDArray[np.int64]:
     )
 
 
-def _write(data: Dataset, folder: Path, path: Path) -> None:
+def action_arrays(actions: Actions) -> dict[str, tuple[ContinuousActions | DiscreteActions, tuple[int, ...]]]:
+    """The space and the shape of each array of actions, by its path. Mixed actions are a Dict."""
+    if actions.kind != "mixed":
+        return {"actions": (actions, (actions.size,))}
+    # A slash would begin a group.
+    return {f"actions/{quote(part.name, safe=' ()[]')}": (part.space, part.shape) for part in actions.parts}
+
+
+def _write(data: Steps, folder: Path, path: Path) -> None:
     header = Header(
         task=data.task,
         episodes=data.episodes,
@@ -138,6 +90,8 @@ def _write(data: Dataset, folder: Path, path: Path) -> None:
         without_final=np.flatnonzero(~data.has_final).tolist(),
         earlier_rewards=None if data.earlier_rewards is None else data.earlier_rewards.tolist(),
         errors=[finding for finding in data.source.findings if finding.severity == "error"],
+        continuing=data.continuing,
+        reward_expression=data.reward_expression,
     )
     # Both files are whole before either is renamed.
     with atomic(folder / METADATA) as metadata, atomic(folder / MAIN_FILE) as main:
@@ -147,21 +101,21 @@ def _write(data: Dataset, folder: Path, path: Path) -> None:
         metadata.write_text(json.dumps(_metadata(data, path.name, main.stat().st_size)))
 
 
-def _write_episodes(data: Dataset, file: h5py.File) -> None:
+def _write_episodes(data: Steps, file: h5py.File) -> None:
     ends = np.zeros((2, data.steps), dtype=bool)
     ends[:, data.offsets[1:] - 1] = data.terminated, ~data.terminated
-    columns = {
-        "actions": data.actions,
-        "rewards": data.rewards,
-        "terminations": ends[0],
-        "truncations": ends[1],
+    columns = {"rewards": data.rewards, "terminations": ends[0], "truncations": ends[1]}
+    infos = {
+        extra.info: values for name, extra in EXTRAS.items() if (values := getattr(data, name)) is not None
     }
-    infos: dict[str, NDArray[Any]] = {} if data.action_probs is None else {"action_prob": data.action_probs}
-    if data.life_lost is not None:
-        infos["life_lost"] = data.life_lost
-    if data.task.actions.kind == "discrete":
-        numbers = _action_numbers(data.task.actions)
-        columns["actions"] = numbers[data.actions]
+    encoded = data.actions.reshape(data.steps, -1)
+    for name, (space, shape) in action_arrays(data.task.actions).items():
+        block, encoded = np.hsplit(encoded, [len(space.label_counts)])
+        if space.kind == "continuous":
+            columns[name] = block.reshape(-1, *shape)
+            continue
+        numbers = action_numbers(space)
+        columns[name] = numbers[block[:, 0].astype(np.int64)]
         if data.action_masks is not None:
             infos["action_mask"] = np.zeros((data.steps, numbers[-1] + 1), dtype=np.int8)
             infos["action_mask"][:, numbers] = data.action_masks
@@ -178,6 +132,8 @@ def _write_episodes(data: Dataset, file: h5py.File) -> None:
         group.attrs.update(id=episode, total_steps=data.lengths[episode])
         final = data.final_observations[episode] if data.has_final[episode] else data.observations[rows][-1]
         put(group.id, "observations", np.concatenate([data.observations[rows], final[None]]))
+        if "actions" not in columns:
+            h5py.h5g.create(group.id, b"actions")
         for name, column in columns.items():
             put(group.id, name, column[rows])
         inner = h5py.h5g.create(group.id, b"infos")
@@ -185,21 +141,21 @@ def _write_episodes(data: Dataset, file: h5py.File) -> None:
             put(inner, name, np.concatenate([column[rows], column[rows][-1:]]))
 
 
-def _metadata(data: Dataset, name: str, size: int) -> dict[str, Any]:
+def _metadata(data: Steps, name: str, size: int) -> dict[str, Any]:
     def box(dtype: str, shape: tuple[int, ...], low: Any, high: Any) -> dict[str, Any]:
         bounds = {"low": np.broadcast_to(low, shape).tolist(), "high": np.broadcast_to(high, shape).tolist()}
         return {"type": "Box", "dtype": dtype, "shape": shape, **bounds}
 
-    seen, acts, environment = data.task.observations, data.task.actions, data.task.environment
-    if isinstance(acts, ContinuousActions):
-        action_space = box("float32", (acts.size,), acts.low, acts.high)
-    else:
-        action_space = {
-            "type": "Discrete",
-            "dtype": "int64",
-            "start": 0,
-            "n": int(_action_numbers(acts)[-1]) + 1,
-        }
+    seen, environment = data.task.observations, data.task.environment
+    parts = {
+        path.removeprefix("actions/"): box(
+            "float32", shape, *np.reshape([space.low, space.high], (2, *shape))
+        )
+        if space.kind == "continuous"
+        else {"type": "Discrete", "dtype": "int64", "start": 0, "n": int(action_numbers(space)[-1]) + 1}
+        for path, (space, shape) in action_arrays(data.task.actions).items()
+    }
+    action_space = {"type": "Dict", "subspaces": parts} if len(parts) > 1 else parts["actions"]
     name = re.sub(r"[^-\w]", "_", name)
     metadata = {
         "dataset_id": name if re.search(r".-v\d+$", name) else f"{name}-v0",
