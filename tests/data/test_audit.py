@@ -83,6 +83,22 @@ def test_labels_that_differ_only_in_spelling(drives):
         audit.check(load(table))
 
 
+def test_the_anonymous_form_holds_no_row_or_folder(drives, write, tmp_path):
+    drives[30, "gap"] = -98765
+    table = pl.concat([drives[:11], drives[10:]]).with_columns(episode=pl.format("patient-{}", "episode"))
+    whole = stitchrl.inspect(write(table))
+    for secret in ("patient-1", "98765", tmp_path.name):
+        assert secret in json.dumps(whole.as_dict())
+        assert secret not in json.dumps(whole.anonymous().as_dict())
+    assert [one.kind for one in whole.anonymous().findings] == [one.kind for one in whole.findings]
+
+
+def test_mixed_actions(drives):
+    result = stitchrl.inspect(drives.with_columns(mode=pl.Series(["on", "off"] * 29)), actions="action,mode")
+    assert result.actions["action"].max == pytest.approx(drives["action"].max())
+    assert (result.actions["mode=off"], result.actions["mode=on"], result.action_kind) == (29, 29, "mixed")
+
+
 def test_the_command(drives, write, capsys):
     path = write(drives.drop("reward").rename({"gap": "[bold]gap", "episode": "trip"}).write_csv() + "\n")
     arguments = ["inspect", str(path), "--episode", "trip", "--reward", "-abs(speed)", "--continuous"]

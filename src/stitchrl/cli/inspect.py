@@ -1,10 +1,10 @@
 from typing import Annotated
 
 from cyclopts import Parameter
-from rich.console import Console
 
 from stitchrl.cli.columns import Columns
 from stitchrl.cli.options import JsonFlag, print_json
+from stitchrl.console import show
 
 
 def inspect(
@@ -28,4 +28,4 @@ def inspect(
     if json:
         print_json(result.as_dict())
     else:
-        Console().print(summary.render(result))
+        show(summary.render(result))

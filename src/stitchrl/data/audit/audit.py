@@ -1,19 +1,19 @@
 """What a log holds, and what is wrong with it."""
 
 from dataclasses import asdict, dataclass, replace
+from pathlib import PureWindowsPath
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stitchrl.console import stderr
-from stitchrl.data.audit import checks
+from stitchrl.data.audit import anonymous, checks
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.data.options import ERROR_KINDS
 from stitchrl.data.origin import Finding
 from stitchrl.errors import StitchError
-from stitchrl.spaces import DiscreteActions
 
 BINS = 20
 
@@ -54,12 +54,17 @@ class Audit:
     lengths: Spread
     observation_shape: tuple[int, ...]
     action_kind: str
-    actions: dict[str, int] | dict[str, Spread]  # how often each was taken, or each column's spread
+    actions: dict[str, int | Spread]  # how often each label was taken, and each continuous column's spread
     columns: dict[str, str]
     findings: list[Finding]
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def anonymous(self) -> Audit:
+        """For pages and files that are passed on: the findings name no row or value, the source no folder."""
+        name = PureWindowsPath(self.source).name  # which splits at both kinds of slash
+        return replace(self, source=name, findings=anonymous.reword(self.findings))
 
     def __repr__(self) -> str:
         from stitchrl.data.audit import summary
@@ -71,13 +76,14 @@ def inspect(source: Any, **options: Any) -> Audit:
     """Audit a Dataset, or any log that `load` reads with the same options."""
     data = load(source, **options)
     origin, space = data.source, data.task.actions
-    actions: dict[str, int] | dict[str, Spread]
-    if isinstance(space, DiscreteActions):
-        actions = dict(
-            zip(map(str, space.labels), np.bincount(data.actions, minlength=space.size).tolist(), strict=True)
-        )
-    else:
-        actions = {name: Spread.of(column) for name, column in zip(space.names, data.actions.T, strict=True)}
+    actions: dict[str, int | Spread] = {}
+    for name, labels, values in checks.action_columns(data):
+        if labels is None:
+            actions[name] = Spread.of(values)
+        else:
+            prefix = f"{name}=" if space.kind == "mixed" else ""
+            counts = np.bincount(values.astype(np.intp), minlength=len(labels)).tolist()
+            actions |= {f"{prefix}{label}": times for label, times in zip(labels, counts, strict=True)}
     categories = {
         c.name: f" ({len(c.categories)} categories)" for c in data.task.observations.columns if c.categories
     }

@@ -12,7 +12,7 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.data.episodes import jumps
 from stitchrl.data.origin import Finding, count
 from stitchrl.data.readers.rows import last_rows
-from stitchrl.spaces import DiscreteActions, Labels, is_constant
+from stitchrl.spaces import Labels, is_constant
 
 
 def run(data: Dataset) -> Iterator[Finding]:
@@ -24,12 +24,11 @@ def run(data: Dataset) -> Iterator[Finding]:
         yield Finding("unfinished_log", message)
     for column in data.task.observations.columns:
         yield from _spellings(repr(column.name), column.categories or ())
-    if isinstance(space := data.task.actions, DiscreteActions):
-        yield from _spellings("the actions", space.labels)
-        if space.size == 1:
-            yield Finding(
-                "one_action", f"The only logged action is {space.labels[0]!r}, so no other is learned."
-            )
+    for name, labels, _ in action_columns(data):
+        yield from _spellings(repr(name) if name else "the actions", labels or ())
+        if labels and len(labels) == 1:
+            message = f"The only logged {name or 'action'} is {labels[0]!r}, so no other is learned."
+            yield Finding("one_action", message)
     if data.on_disk:  # the other checks would read every frame
         yield from _copies(data, data.episode_digests[data.lengths >= 5])
     elif data.sequential and data.steps > data.episodes:
@@ -39,12 +38,24 @@ def run(data: Dataset) -> Iterator[Finding]:
         yield from _repeated_episodes(data)
 
 
+def action_columns(data: Dataset) -> Iterator[tuple[str, Labels | None, NDArray[Any]]]:
+    """Each encoded column's name, its labels if it is a choice, and its values [N]."""
+    space, columns = data.task.actions, iter(data.actions.reshape(data.steps, -1).T)
+    for name, own in [(p.name, p.space) for p in space.parts] if space.kind == "mixed" else [("", space)]:
+        if own.kind == "discrete":
+            yield name, own.labels, next(columns)
+        else:
+            names = [name] if own.size == 1 else [f"{name}[{index}]" for index in range(own.size)]
+            yield from ((label, None, next(columns)) for label in (names if name else own.names))
+
+
 def _values(data: Dataset) -> Iterator[Finding]:
     columns = {"rewards": (data.rewards[:, None], ["reward"])}
     if data.observations.ndim == 2:
         columns = {"observations": (data.observations, data.task.observations.names), **columns}
-    if not isinstance(data.task.actions, DiscreteActions):
-        columns["actions"] = (data.actions, data.task.actions.names)
+    if amounts := {index: name for index, (name, labels, _) in enumerate(action_columns(data)) if not labels}:
+        values = data.actions[:, list(amounts)] if data.task.actions.kind == "mixed" else data.actions
+        columns["actions"] = (values, list(amounts.values()))
     for role, (values, names) in columns.items():
         low, high = extremes.column_ranges(values)
         for index in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high))):
@@ -135,7 +146,7 @@ def _jumps(data: Dataset, sizes: NDArray[np.float32], last: NDArray[np.bool_]) -
 def _repeated_rows(data: Dataset, still: NDArray[np.intp]) -> Iterator[Finding]:
     """A state may stand still, but hardly with the same real-valued action and reward, in a few rows only."""
     has_time = "time" in data.source.columns.values()  # then its reader has already looked
-    if data.task.actions.kind == "discrete" or len(still) > data.steps / 10 or has_time:
+    if all(data.task.actions.label_counts) or len(still) > data.steps / 10 or has_time:
         return
     for column in (data.rewards, data.actions, data.observations):
         still = still[(column[still] == column[still + 1]).all(axis=tuple(range(1, column.ndim)))]

@@ -3,10 +3,11 @@
 import math
 from collections import defaultdict
 
-from rich.console import Console, Group
+from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from stitchrl.console import PlainConsole
 from stitchrl.data.audit.audit import Audit, Spread
 from stitchrl.data.origin import count
 
@@ -33,7 +34,7 @@ def render(audit: Audit) -> Group:
         ),
         ("Episodes", f"{audit.episodes:,} = {audit.terminated:,} terminated + {audit.truncated:,} truncated"),
         ("Observations", f"shape {audit.observation_shape}"),
-        ("Actions", f"{len(audit.actions)} {audit.action_kind}"),
+        ("Actions", "mixed" if audit.action_kind == "mixed" else f"{len(audit.actions)} {audit.action_kind}"),
         *(
             ("" if index else "Columns", f"{_list(names)} → {use}")
             for index, (use, names) in enumerate(uses.items())
@@ -71,7 +72,7 @@ def render(audit: Audit) -> Group:
 
 
 def as_text(audit: Audit) -> str:
-    console = Console(width=100, color_system=None, force_jupyter=False)
+    console = PlainConsole(width=100, color_system=None, force_jupyter=False)
     with console.capture() as capture:
         console.print(render(audit))
     return "\n".join(line.rstrip() for line in capture.get().splitlines())

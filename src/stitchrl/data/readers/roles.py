@@ -94,6 +94,12 @@ def part_name(column: str) -> str:
     return part if part and usual("observations", [group]) else column
 
 
+def next_column(name: str, columns: Sequence[str]) -> str | None:
+    """The column that holds this one's value after the action."""
+    wanted = (f"next_{fold(name)}", f"{fold(name)}_next")
+    return next((column for column in columns if fold(column) in wanted), None)
+
+
 def is_usual(column: str) -> bool:
     return any(usual(role, [column]) for role in USUAL if role != "observations")
 

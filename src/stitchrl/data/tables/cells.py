@@ -46,6 +46,7 @@ class Parser:
     decimal: str = "."
     grouped: bool = False  # the user named the decimal mark, so the other one groups thousands
     time_format: str | None = None
+    lenient: bool = False  # status text in a column of numbers becomes an empty cell
 
     def try_numbers(self, column: pl.Series, words: dict[str, str] = TRUTH) -> pl.Series:
         """Int64 if all are written as integers, else Float64. Null where a cell is not a number."""
@@ -78,9 +79,15 @@ class Parser:
             return self.arrays(column, (1,)).reshape((-1,))
         values = self.try_numbers(column)
         if values.has_nulls() and is_text(column):
+            unread = values.is_null() & _present(column).is_not_null()
+            status = unread & ~text(column).str.contains(r"^\W{0,3}\d")
+            if not self.lenient:
+                self._refuse(
+                    column, status, "which is not a number. Mend it, or pass --bad-rows drop or split"
+                )
             self._refuse(
                 column,
-                values.is_null() & _present(column).is_not_null(),
+                unread & ~status,
                 f"which is not a number with {self.decimal!r} as its decimal mark. Mend it, pass --decimal, "
                 "declare the column --categorical (or the actions --discrete), or choose the --observations",
             )

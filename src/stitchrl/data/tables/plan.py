@@ -29,9 +29,11 @@ class Plan:
 def make(table: Table, options: Options, parser: cells.Parser) -> Plan:
     columns, options = table.sample.columns, rllib.with_agents(options, table.sample)
     formula, needed = None, list[str]()
-    if callable(options.reward) or (options.reward and fold(options.reward) not in map(fold, columns)):
-        formula, needed = reward.parse(options.reward, columns, table.name)
-        options = replace(options, reward="")
+    if callable(options.reward):
+        formula, needed, options = options.reward, columns, replace(options, reward="")
+    elif options.reward and not reward.names_column(options.reward, columns):
+        formula = reward.Expression(options.reward, columns, table.name)
+        needed, options = formula.columns, replace(options, reward="")
     found, findings = roles.assign(columns, options, table.name), list[Finding]()
     for role in ["actions"] if formula else ["actions", "reward"]:
         roles.need(found, role, columns, table.name)
@@ -42,7 +44,9 @@ def make(table: Table, options: Options, parser: cells.Parser) -> Plan:
         _pair_next_observations(found, columns, keep_usual=options.observations is None)
     roles.check_next(found, table.name)
 
-    categorical = roles.find(options.categorical or (), observations, "categorical", table.name)
+    categorical = roles.find(
+        options.categorical or (), observations + found["actions"], "categorical", table.name
+    )
     kinds: dict[str, Kind] = {}
     for name in observations + found["actions"]:
         sample = table.sample[name]
@@ -65,11 +69,12 @@ def make(table: Table, options: Options, parser: cells.Parser) -> Plan:
         after: kinds[name]
         for name, after in zip(observations, found.get("next_observations", ()), strict=False)
     }
-    if len(found["actions"]) > 1 and any(kinds[name] == "names" for name in found["actions"]):
-        raise StitchError(
-            f"{table.name}: named actions must be one column, not {', '.join(found['actions'])}."
-        )
-    inputs = {name: parser.all_numbers(table.sample[name]) for name in needed}
+    inputs = {
+        name: cells.is_text(table.sample[name])
+        and not cells.holds_names(table.sample[name])
+        and (isinstance(formula, reward.Expression) or parser.all_numbers(table.sample[name]))
+        for name in needed
+    }
     return Plan(found, kinds, formula, inputs, findings)
 
 
@@ -77,7 +82,7 @@ def _choose_observations(found: roles.Roles, table: Table, findings: list[Findin
     """Those with a usual name, or else all that have no other role."""
     columns, usual = table.sample.columns, found.get("observations", [])
     taken = {name for role, names in found.items() if role != "observations" for name in names}
-    taken |= {after for name in columns if (after := _next_column(name, columns))}
+    taken |= {after for name in columns if (after := roles.next_column(name, columns))}
     free = [name for name in columns if name not in taken and not ROW_NUMBERS.fullmatch(fold(name))]
     # One number that happens to be called "state" is a column like any other.
     is_vector = len(usual) > 1 or any(cells.holds_arrays(table.sample[name]) for name in usual)
@@ -93,13 +98,8 @@ def _choose_observations(found: roles.Roles, table: Table, findings: list[Findin
 
 
 def _pair_next_observations(found: roles.Roles, columns: list[str], keep_usual: bool) -> None:
-    pairs = [after for name in found["observations"] if (after := _next_column(name, columns))]
+    pairs = [after for name in found["observations"] if (after := roles.next_column(name, columns))]
     if len(pairs) == len(found["observations"]):
         found["next_observations"] = pairs
     elif not keep_usual and not all(roles.usual("observations", [name]) for name in found["observations"]):
         found.pop("next_observations", None)
-
-
-def _next_column(name: str, columns: list[str]) -> str | None:
-    wanted = (f"next_{fold(name)}", f"{fold(name)}_next")
-    return next((column for column in columns if fold(column) in wanted), None)

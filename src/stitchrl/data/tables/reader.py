@@ -78,6 +78,10 @@ def _assemble(store: Store) -> Rows:
         other_rows["repeated"] = int(copies.sum())
         index, last = np.arange(len(copies))[index][~copies], None if last is None else last[~copies]
     fields = _take(fields, index)
+    continuing = keys.episodes is None and last is None and not keys.flagged.any() and not keys.has_next
+    if continuing and keys.times is not None and len(gaps := np.diff(keys.times[index])):
+        last = np.append(gaps > 1.75 * np.median(gaps), True)
+        keys.findings[:] = [finding for finding in keys.findings if finding.kind != "time_gap"]
 
     uses = roles.describe(plan.roles, store.first.sample.columns)
     if plan.formula:
@@ -96,11 +100,13 @@ def _assemble(store: Store) -> Rows:
         last=last,
         space=None if isinstance(fields["observations"], dict) else space,
         categorical=[roles.part_name(name) for name in observed if plan.kinds[name] == "names"],
-        action_names=tuple(actions) if fields["actions"][0].size == len(actions) else (),
+        action_names=tuple(actions) if len(actions) == 1 and fields["actions"][0].size == 1 else (),
         missing=_take(store.missing, index),
         names={FIELDS.get(role, role): names[0] for role, names in plan.roles.items()},
         columns=uses,
         other_rows=other_rows,
+        continuing=continuing,
+        reward_expression=plan.formula.text if isinstance(plan.formula, reward.Expression) else None,
         findings=keys.findings,
     )
 

@@ -67,17 +67,21 @@ class Store:
         ordered = [arrays[name] for name in names]
         if role.endswith("observations"):
             return dict(zip(map(roles.part_name, self.plan.roles["observations"]), ordered, strict=True))
-        return np.column_stack(ordered) if len(names) > 1 else ordered[0]
+        return dict(zip(names, ordered, strict=True)) if len(names) > 1 else ordered[0]
 
     def _plain(self, role: str) -> list[str]:
-        names = self.plan.roles.get(role, []) if role in VECTORS else []
-        if role == "actions" and len(names) == 1:  # whether it holds integers tells if it is discrete
-            return []
+        names = self.plan.roles.get(role, []) if role.endswith("observations") else []
         return [name for name in names if self.plan.kinds[name] == "numbers"]
 
     def _parser(self, table: Table, lines: NDArray[Any]) -> cells.Parser:
         places = Places((Source(table.name, table.unit),), lines)
-        return cells.Parser(places, table.decimal, self.options.decimal is not None, self.options.time_format)
+        return cells.Parser(
+            places,
+            table.decimal,
+            self.options.decimal is not None,
+            self.options.time_format,
+            self.options.bad_rows != "refuse",
+        )
 
     def _parse(self, frame: pl.DataFrame, parser: cells.Parser) -> None:
         for role, names in self.plan.roles.items():
