@@ -11,7 +11,7 @@ from tasks import valve_log
 
 import stitchrl
 from stitchrl.cli import main
-from stitchrl.studies.plan import Plan
+from stitchrl.studies.plan import StudyPlan
 
 STUDY = """
 seeds = [0, 1]
@@ -115,11 +115,11 @@ def test_the_results_name_no_machine_and_give_the_tables(finished, tmp_path):
 )
 def test_a_change_leaves_only_its_own_results_to_do(file, old, new, pending):
     edit(file, old, new)
-    assert [line.result(False).status for line in Plan.of(file).lines].count("pending") == pending
+    assert [line.result(False).status for line in StudyPlan.of(file).lines].count("pending") == pending
 
 
 def test_a_changed_log_is_noticed(file):
-    plan = Plan.of(file)
+    plan = StudyPlan.of(file)
     edit(file.with_name("valve.csv"), "\n0,", "\n1000,")
     assert {line.log for line in stitchrl.study(file, check=True).results if line.status != "done"} == {
         "table"

@@ -9,7 +9,7 @@ from scipy.stats import mannwhitneyu
 
 from stitchrl import StitchError, study_table
 from stitchrl.evaluation.aggregate import bootstrap, probability_of_improvement
-from stitchrl.studies.results import Result, write_results
+from stitchrl.studies.results import StudyResult, write_results
 
 
 def results(row, scored=True, **logs):
@@ -17,7 +17,7 @@ def results(row, scored=True, **logs):
     same = dict(row=row, method=row, algo="bc", updates=1, episodes=1, data="0", run="runs/a")
     same["reference_returns"] = (0, 100) if scored else None
     return [
-        Result(
+        StudyResult(
             log=log,
             seed=seed,
             status="failed" if value is None else "done",

@@ -16,7 +16,7 @@ from stitchrl.data.origin import Places
 from stitchrl.data.readers import encoding
 from stitchrl.data.readers.rows import Rows
 from stitchrl.envs.fleet import Description
-from stitchrl.envs.play import Episode
+from stitchrl.envs.play import Rollout
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Actions, ContinuousActions, DiscreteActions, Environment, Task
 
@@ -57,7 +57,7 @@ class Recording:
     def room(self) -> int:
         return self.length - self.steps
 
-    def add(self, played: Episode) -> None:
+    def add(self, played: Rollout) -> None:
         """Append as much of the episode as there is room for."""
         if not (steps := min(len(played.rewards), self.room)):
             return

@@ -23,7 +23,7 @@ class Player(Protocol):
 
 
 @dataclass
-class Episode:
+class Rollout:
     observations: list[Any] = field(default_factory=list)  # one more than the actions
     masks: list[Any] = field(default_factory=list)  # likewise, where the environment gives `action_mask`
     actions: list[Any] = field(default_factory=list)
@@ -56,9 +56,9 @@ class Episode:
 
 def play(
     envs: Fleet, player: Player, seeds: Sequence[int], max_steps: int, record: bool = False
-) -> list[Episode]:
+) -> list[Rollout]:
     """One episode for each seed. Ended ones leave the batch. Without `record`, past observations are dropped."""
-    action_space, episodes = envs.about.action_space, [Episode() for _ in seeds]
+    action_space, episodes = envs.about.action_space, [Rollout() for _ in seeds]
     running = list(enumerate(episodes))
     starts = envs.call("reset", {env: {"seed": seed} for env, seed in enumerate(seeds)})
     for episode, (observation, info) in zip(episodes, starts, strict=True):

@@ -12,7 +12,7 @@ from stitchrl.estimation.results import Interval
 from stitchrl.evaluation.driving import LABELS
 from stitchrl.reporting import charts
 from stitchrl.reporting.measure import Comparison
-from stitchrl.studies.table import Table
+from stitchrl.studies.table import StudyTable
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def figure(value: float, signed: bool = False) -> str:
     return text.replace("-", "−")
 
 
-def render(comparisons: Sequence[Comparison], notes: Sequence[str], tables: Mapping[str, Table]) -> str:
+def render(comparisons: Sequence[Comparison], notes: Sequence[str], tables: Mapping[str, StudyTable]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("stitchrl.reporting", "."),
         autoescape=True,

@@ -15,7 +15,7 @@ from stitchrl.reporting.measure import Comparison, ReportOptions
 from stitchrl.reporting.page import render
 from stitchrl.reporting.runs import ReportedRun, subjects
 from stitchrl.settings import parse
-from stitchrl.studies.table import Table
+from stitchrl.studies.table import StudyTable
 
 
 def report(
@@ -50,7 +50,7 @@ def report(
     check_at_least(0, episodes=episodes, seed=seed)
     parse(FQESettings, settings, "estimate")
     notes: list[str] = []
-    tables: dict[str, Table] = {}
+    tables: dict[str, StudyTable] = {}
     found, path = subjects(runs, task, notes, tables), output_file(out, ".html", ".htm")
     log = None if data is None else open_log({subject.name: subject.log for subject in found}, data)
     by_log: dict[str, list[ReportedRun]] = defaultdict(list)

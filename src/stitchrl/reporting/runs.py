@@ -12,9 +12,9 @@ from stitchrl.estimation.candidates import Runs, by_name
 from stitchrl.policy.policy import POLICY_FILE, Policy, load_policies
 from stitchrl.runs.folder import RUN_FILE, read_run
 from stitchrl.runs.logs import LogRecord, run_folder
-from stitchrl.studies.results import RESULTS_FILE, Result, read_results
+from stitchrl.studies.results import RESULTS_FILE, StudyResult, read_results
 from stitchrl.studies.spec import output_folder, read_spec
-from stitchrl.studies.table import Table, study_table
+from stitchrl.studies.table import StudyTable, study_table
 from stitchrl.training.metrics import METRICS_FILE
 
 Curves = dict[tuple[str, str], list[tuple[float, float]]]  # (stage, term) -> (update, mean)
@@ -37,7 +37,9 @@ class ReportedRun:
         return trained_on if isinstance(trained_on, str) else None
 
 
-def subjects(runs: Runs, task: str | None, notes: list[str], tables: dict[str, Table]) -> list[ReportedRun]:
+def subjects(
+    runs: Runs, task: str | None, notes: list[str], tables: dict[str, StudyTable]
+) -> list[ReportedRun]:
     """A study stands for its present runs, and any other folder for all under it. A multi-task run gives one a task.
 
     Studies' tables are added to `tables`, and what is left out to `notes`.
@@ -71,7 +73,7 @@ def subjects(runs: Runs, task: str | None, notes: list[str], tables: dict[str, T
     return found
 
 
-def _as_study(path: Path) -> tuple[Path, list[Result]]:
+def _as_study(path: Path) -> tuple[Path, list[StudyResult]]:
     """A study's folder and results, from its file or its folder. Any other path has no results."""
     if path.suffix.lower() == ".toml" and not path.is_dir():
         folder = output_folder(path, read_spec(path))

@@ -14,14 +14,14 @@ from stitchrl.errors import StitchError, require
 from stitchrl.files import atomic
 from stitchrl.runs.folder import RUN_FILE
 from stitchrl.studies.job import NOTES, Job, Outcome, Run, noting, work
-from stitchrl.studies.logs import Log, Tasks
+from stitchrl.studies.logs import StudyLog, Tasks
 
 SEND_EVERY = 1.0  # seconds between looks for changed files
 
 Files = dict[str, bytes]  # by their names within a run's folder
 
 
-class RayWorkers:
+class RayScheduler:
     def __init__(self, address: str, gpu: bool) -> None:
         self._ray = ray = require("ray", "ray")
         self._ours = not ray.is_initialized()
@@ -31,7 +31,7 @@ class RayWorkers:
         self._task = ray.remote(num_cpus=1, num_gpus=int(gpu), max_retries=0)(_work_remotely)
         if not ray.cluster_resources().get(kind := "GPU" if gpu else "CPU"):
             stderr.print(f"The cluster has no {kind} yet. Waiting for a node with one.")
-        self._logs: dict[Log, Any] = {}
+        self._logs: dict[StudyLog, Any] = {}
         self._running: dict[Any, Run] = {}
         self._refused: list[Outcome] = []
 

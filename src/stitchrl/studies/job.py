@@ -24,7 +24,7 @@ from stitchrl.policy.policy import POLICY_FILE, load_policy
 from stitchrl.runs.folder import RUN_FILE
 from stitchrl.runs.train import train
 from stitchrl.spaces import Record
-from stitchrl.studies.logs import Log, Tasks, digest
+from stitchrl.studies.logs import StudyLog, Tasks, digest
 from stitchrl.training.registry import Algorithm
 
 NOTES = "study"  # the folder, inside a run's, for what a study adds
@@ -70,7 +70,7 @@ class Job:
 class Run:
     title: str
     folder: Path
-    log: Log
+    log: StudyLog
     job: Job
 
     @property
@@ -84,7 +84,7 @@ class Outcome(NamedTuple):
     died: bool = False  # the worker did, so another attempt may succeed
 
 
-class Workers(Protocol):
+class Scheduler(Protocol):
     def submit(self, run: Run) -> None: ...
     def wait(self) -> Outcome: ...
     def close(self) -> None: ...

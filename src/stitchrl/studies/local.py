@@ -18,7 +18,7 @@ from stitchrl.studies.logs import Tasks
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 
 
-class LocalWorkers:
+class LocalScheduler:
     """Not multiprocessing's pools: they run the caller's script again, and break when one process dies."""
 
     def __init__(self, count: int) -> None:

@@ -27,7 +27,7 @@ Tasks = dict[str, Dataset]  # by name, which is empty for a lone task
 
 
 @dataclass(frozen=True, eq=False)
-class Log:
+class StudyLog:
     """What is kept of a log between planning and training, so that only those in use take memory."""
 
     spec: LogSpec  # with its paths made absolute

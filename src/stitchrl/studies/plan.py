@@ -14,8 +14,8 @@ from stitchrl.device import seeded
 from stitchrl.errors import StitchError, choices
 from stitchrl.evaluation.aggregate import normalised
 from stitchrl.studies.job import Job, Run, Score, Scoring, read_clock, read_note
-from stitchrl.studies.logs import Log, Tasks, digest
-from stitchrl.studies.results import Result
+from stitchrl.studies.logs import StudyLog, Tasks, digest
+from stitchrl.studies.results import StudyResult
 from stitchrl.studies.spec import (
     MethodSpec,
     StudySpec,
@@ -45,11 +45,11 @@ class Training(NamedTuple):
 class Line(NamedTuple):
     """A line of the results file, and where its numbers will come from."""
 
-    blank: Result
+    blank: StudyResult
     run: Run
     scoring: Scoring
 
-    def result(self, failed: bool) -> Result:
+    def result(self, failed: bool) -> StudyResult:
         if not (score := read_note(Score, self.scoring.file(self.run.folder))):
             return self.blank.model_copy(update={"status": "failed" if failed else "pending"})
         mean, reference = fmean(score.returns), self.blank.reference_returns
@@ -64,7 +64,7 @@ class Line(NamedTuple):
 
 
 @dataclass
-class Plan:
+class StudyPlan:
     path: Path
     spec: StudySpec
     folder: Path
@@ -72,23 +72,23 @@ class Plan:
     lines: list[Line] = field(default_factory=list)
 
     @staticmethod
-    def of(path: Path, out: Path | None = None) -> Plan:
+    def of(path: Path, out: Path | None = None) -> StudyPlan:
         spec = read_spec(path)
-        plan = Plan(path, spec, (out or output_folder(path, spec)).absolute())
+        plan = StudyPlan(path, spec, (out or output_folder(path, spec)).absolute())
         with error_context(path):
             trainings = list(_trainings(spec))
             rows = _row_labels(spec, trainings)
             for name, log_spec in spec.logs.items():
                 if users := [each for each in trainings if name in (each.method.logs or spec.logs)]:
                     with error_context(f"logs.{name}"):
-                        log, tasks = Log.open(log_spec, path.absolute().parent)
+                        log, tasks = StudyLog.open(log_spec, path.absolute().parent)
                     for training in users:
                         with error_context(f"{training.key} on logs.{name}"):
                             plan._add(training, name, log, tasks)
         plan.lines.sort(key=lambda line: rows.index(line.blank.row))
         return plan
 
-    def _add(self, training: Training, name: str, log: Log, tasks: Tasks) -> None:
+    def _add(self, training: Training, name: str, log: StudyLog, tasks: Tasks) -> None:
         spec, method, logs = self.spec, training.method, list(tasks.values())
         given = _for_log(training.settings, name, spec)
         variants = {row: _for_log(acting, name, spec) for row, acting in training.variants.items()}
@@ -114,7 +114,7 @@ class Plan:
             for (row, acting), task in product(variants.items(), tasks):
                 scoring = Scoring(task, acting, method.episodes or spec.episodes, spec.max_steps)
                 run.job.scorings.append(scoring)
-                blank = Result(
+                blank = StudyResult(
                     row=row,
                     log=name,
                     task=task,

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 RESULTS_FILE = "results.jsonl"
 
 
-class Result(Record):
+class StudyResult(Record):
     """One run, acting as one variant, in one task."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
@@ -58,12 +58,12 @@ class Result(Record):
         return self
 
 
-def write_results(folder: Path, results: Iterable[Result]) -> None:
+def write_results(folder: Path, results: Iterable[StudyResult]) -> None:
     with atomic(folder / RESULTS_FILE) as partial:
         partial.write_bytes("".join(result.model_dump_json() + "\n" for result in results).encode())
 
 
-def read_results(path: Path) -> list[Result]:
+def read_results(path: Path) -> list[StudyResult]:
     """From the file, or from the folder that holds it."""
     path = path / RESULTS_FILE if path.is_dir() else path
     if not path.is_file():
@@ -74,7 +74,7 @@ def read_results(path: Path) -> list[Result]:
             continue
         try:
             check_version(path, fields := json.loads(line), FORMAT_VERSION)
-            results.append(Result.model_validate(fields))
+            results.append(StudyResult.model_validate(fields))
         except StitchError:
             raise
         except ValueError, KeyError, TypeError:

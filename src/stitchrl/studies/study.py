@@ -15,13 +15,13 @@ from stitchrl.envs.make import usable_cores
 from stitchrl.errors import StitchError, check_at_least
 from stitchrl.files import atomic
 from stitchrl.runs.folder import RUN_FILE
-from stitchrl.studies.cluster import RayWorkers
-from stitchrl.studies.job import Outcome, Run, Workers
-from stitchrl.studies.local import LocalWorkers
-from stitchrl.studies.plan import RUNS, Plan
-from stitchrl.studies.results import RESULTS_FILE, Result, read_results, write_results
+from stitchrl.studies.cluster import RayScheduler
+from stitchrl.studies.job import Outcome, Run, Scheduler
+from stitchrl.studies.local import LocalScheduler
+from stitchrl.studies.plan import RUNS, StudyPlan
+from stitchrl.studies.results import RESULTS_FILE, StudyResult, read_results, write_results
 from stitchrl.studies.spec import error_context
-from stitchrl.studies.table import TABLE_FILES, Table, study_table
+from stitchrl.studies.table import TABLE_FILES, StudyTable, study_table
 
 ATTEMPTS = 3  # of a run whose workers die
 FAILURES_FILE = "failures.txt"
@@ -31,8 +31,8 @@ FAILURES_FILE = "failures.txt"
 class Study:
     folder: Path
     failures: dict[str, str]  # what went wrong, by the run's title
-    results: list[Result] = field(repr=False)
-    table: Table = field(repr=False)
+    results: list[StudyResult] = field(repr=False)
+    table: StudyTable = field(repr=False)
 
 
 def study(
@@ -60,7 +60,7 @@ def study(
         check_at_least(1, workers=workers)
         if ray is not None:
             raise StitchError("--workers is for this machine. With --ray, the cluster's size decides.")
-    plan = Plan.of(Path(path).expanduser(), None if out is None else Path(out).expanduser())
+    plan = StudyPlan.of(Path(path).expanduser(), None if out is None else Path(out).expanduser())
     _refuse_foreign_files(plan.folder)
     say: Callable[[str], None] = (lambda text: None) if quiet else stderr.print
     todo = [run for run in plan.runs.values() if not run.finished]
@@ -75,7 +75,7 @@ def study(
     if check:
         table = study_table(results)
     else:
-        pool = _open_workers(plan, workers, ray) if todo else LocalWorkers(0)
+        pool = _open_workers(plan, workers, ray) if todo else LocalScheduler(0)
         with closing(pool), _locked(plan.folder):
             _keep_results_without_runs(plan.folder, say)
             try:
@@ -95,16 +95,16 @@ def study(
     return Study(plan.folder, {run.title: why for run, why in failures.items()}, results, table)
 
 
-def _open_workers(plan: Plan, count: int | None, ray: str | None) -> Workers:
+def _open_workers(plan: StudyPlan, count: int | None, ray: str | None) -> Scheduler:
     gpu = plan.spec.device == "cuda"
     if ray is not None:
-        return RayWorkers(ray, gpu)
+        return RayScheduler(ray, gpu)
     with error_context(f"{plan.path}: device"):
         choose_device(plan.spec.device)
-    return LocalWorkers(count or (1 if gpu else usable_cores()))
+    return LocalScheduler(count or (1 if gpu else usable_cores()))
 
 
-def _outcomes(pool: Workers, runs: list[Run], say: Callable[[str], None]) -> Iterator[Outcome]:
+def _outcomes(pool: Scheduler, runs: list[Run], say: Callable[[str], None]) -> Iterator[Outcome]:
     """Each run's last."""
     for run in runs:
         pool.submit(run)

@@ -14,7 +14,7 @@ from stitchrl.errors import StitchError, choices
 from stitchrl.evaluation.aggregate import Figure, bootstrap, probability_of_improvement
 from stitchrl.files import atomic
 from stitchrl.studies import formats
-from stitchrl.studies.results import Result, read_results
+from stitchrl.studies.results import StudyResult, read_results
 
 TABLE_FILES = ("table.md", "table.csv", "table.tex")
 
@@ -42,7 +42,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class StudyTable:
     columns: dict[str, bool]  # whether each has normalised scores, rather than returns
     rows: list[Row]
     baseline: str
@@ -116,12 +116,12 @@ class Table:
 
 
 def study_table(
-    results: str | os.PathLike[str] | Sequence[Result],
+    results: str | os.PathLike[str] | Sequence[StudyResult],
     *,
     rows: Sequence[str] | None = None,
     logs: Sequence[str] | None = None,
     baseline: str | None = None,
-) -> Table:
+) -> StudyTable:
     """A study's table. It needs neither the logs nor the runs, and the same results give the same table.
 
     Args:
@@ -133,7 +133,7 @@ def study_table(
     lines = read_results(Path(results).expanduser()) if isinstance(results, str | os.PathLike) else results
     lines = _pick(_pick(lines, "log", logs), "row", rows)
     columns = {line.column: bool(line.reference_returns) for line in lines}
-    grouped: dict[str, dict[str, dict[int, Result]]] = {}
+    grouped: dict[str, dict[str, dict[int, StudyResult]]] = {}
     for line in lines:
         seeds = grouped.setdefault(line.row, {}).setdefault(line.column, {})
         if seeds.setdefault(line.seed, line) is not line:
@@ -154,10 +154,10 @@ def study_table(
             if theirs is not None and row != baseline:  # by ranks within each task, so it needs no scale
                 improvement = probability_of_improvement(ours, theirs)
         made.append(Row(row, own, mean, iqm, improvement))
-    return Table(columns, made, baseline)
+    return StudyTable(columns, made, baseline)
 
 
-def _pick(lines: Sequence[Result], key: str, names: Sequence[str] | None) -> Sequence[Result]:
+def _pick(lines: Sequence[StudyResult], key: str, names: Sequence[str] | None) -> Sequence[StudyResult]:
     known = dict.fromkeys(getattr(line, key) for line in lines)
     names = [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
     for name in names:
@@ -166,7 +166,7 @@ def _pick(lines: Sequence[Result], key: str, names: Sequence[str] | None) -> Seq
     return [line for name in names for line in lines if getattr(line, key) == name] or lines
 
 
-def _gather(seeds: dict[int, Result]) -> Cell:
+def _gather(seeds: dict[int, StudyResult]) -> Cell:
     lines = [seeds[seed] for seed in sorted(seeds)]
     values = [line.value for line in lines if line.value is not None]
     return Cell(values, len(lines), sum(line.status == "failed" for line in lines))
