@@ -18,7 +18,7 @@ test: .venv/test-ready
 gpu: .venv/test-ready
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
 	$(BIN)/pytest -q tests/test_capture.py
-	$(BIN)/python benchmarks/speed.py $(if $(PEER),--peer $(PEER)) --device cuda --only iql dt edt-paper edt-action
+	$(BIN)/python benchmarks/speed/speed.py $(if $(PEER),--peer $(PEER)) --device cuda --only iql dt edt-paper edt-action
 
 format: .venv/test-ready
 	$(BIN)/ruff check --fix --exit-zero

@@ -37,7 +37,8 @@ class Simulator:
         self.time, self.batch = 0, batch
         seen, rewards, running = self.start(batch), np.zeros(batch), np.ones(batch, bool)
         agent = policy.start(batch) if isinstance(policy, stitchrl.Policy) else None
-        for self.time in range(steps or self.horizon):
+        for time in range(steps or self.horizon):
+            self.time = time
             actions = agent.act(seen, rewards) if agent else (policy or self.logger)(seen)
             following, rewards, ended = self.step(actions)
             yield Step(seen, actions, rewards * running, running, ended & running)
