@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -69,7 +70,8 @@ def test_a_mistake_exits_2_with_its_cause(run, line, message):
 def test_help_needs_no_pytorch_and_names_every_method():
     check = "import sys; from stitchrl.cli import main; main(['train', '--help']); assert 'torch' not in sys.modules"
     text = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout
-    assert [name for name, _ in METHODS if name not in text] == []
+    listed = set(re.findall(r"\w+", re.search(r"--algo(.*?)--env", text, re.S)[1]))
+    assert {name for name, _ in METHODS} - listed == set()
 
 
 def test_both_of_the_demos_policies_beat_their_log(tmp_path):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tasks import same_weights, small, valve_log
@@ -19,11 +20,15 @@ CASES = [("edt", "continuous"), ("dt", "discrete"), ("iql", "continuous"), ("aem
 SCRIPT = """
 import os, signal, stitchrl
 from stitchrl.training.update import Update
-from test_team import CASES, train
+from test_distributed import CASES, frames, train
 
 rank = os.environ["RANK"]  # each process has a folder of its own, as on separate machines
 for algo, kind in CASES:
     train(algo, kind, f"{rank}/{algo}", steps=20).save(f"{algo}-{rank}.safetensors")
+
+for _ in range(2):  # the second time, the leader hands the finished policy round
+    pixels = dict(hidden=4, encoder="drq", features=2, batch_size=2, quiet=True)
+    stitchrl.train(frames(), "bc", steps=2, out=f"{rank}/pixels", **pixels).save(f"pixels-{rank}.safetensors")
 
 train("td3bc", "continuous", f"{rank}/whole", steps=150)
 forward = Update.forward
@@ -53,13 +58,21 @@ def train(algo, kind, out, **options):
     )
 
 
+def frames():
+    images, steps = np.random.default_rng(0).integers(256, size=(12, 32, 32), dtype=np.uint8), np.arange(12)
+    return stitchrl.Dataset.from_arrays(
+        observations=images, actions=steps % 2, rewards=steps, terminals=steps % 6 == 5
+    )
+
+
 def torchrun(folder, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = (
         f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
     )
-    variables = {"PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    paths = os.pathsep.join(str(path) for path in (Path(__file__).parent, Path(stitchrl.__file__).parents[1]))
+    variables = {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
         [sys.executable, *launch, *arguments],
         cwd=folder,
@@ -90,6 +103,7 @@ def test_two_processes_match_one_at_twice_the_batch_and_resume(tmp_path):
         torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
         assert metrics(tmp_path / "0" / algo)[0] == pytest.approx(metrics(tmp_path / algo)[0], abs=1e-4)
     assert not (tmp_path / "1").exists()
+    assert same_weights(*(stitchrl.load_policy(tmp_path / f"pixels-{rank}.safetensors") for rank in (0, 1)))
 
     assert said.count("stopped") == 2
     assert same_weights(*(stitchrl.load_policy(tmp_path / "0" / run) for run in ("whole", "broken")))

@@ -6,15 +6,39 @@ from functools import cache
 
 import torch
 
+from stitchrl.console import stderr
 from stitchrl.errors import StitchError, check_at_least
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, gpu: int | None = None) -> torch.device:
+    """`gpu` is the card that "auto" and "cuda" stand for, if not PyTorch's current one."""
+    if (name := str(name)) == "cpu":
+        return torch.device(name)
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    known = ["auto", "cpu", *(["cuda"] if gpus else []), *gpus]
-    if str(name) not in known:
-        raise StitchError(f"There is no device {name!r} here. Choose from: {', '.join(known)}.")
-    return torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+    if name == "auto" and not gpus:
+        return torch.device("cpu")
+    card = name if name not in ("auto", "cuda") else "cuda" if gpu is None else f"cuda:{gpu}"
+    if card not in (known := ["cuda", *gpus] if gpus else []):
+        raise StitchError(
+            f"There is no device {card!r} here. Choose from: {', '.join(['auto', 'cpu', *known])}."
+        )
+    if not (fault := _fault(card)):
+        return torch.device(card)
+    if name != "auto":
+        raise StitchError(
+            f"This PyTorch cannot use the GPU: {fault} Install one that can, or pass --device cpu."
+        )
+    stderr.print(f"Note: Using the CPU, because this PyTorch cannot use the GPU: {fault}")
+    return torch.device("cpu")
+
+
+def _fault(card: str) -> str | None:
+    """PyTorch also counts cards whose driver is too old, or that it has no kernels for. Only a trial tells."""
+    try:
+        torch.ones(1, device=card).add(1).item()
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        return str(error).strip().partition("\n")[0].rstrip(".") + "."
+    return None
 
 
 @contextmanager
@@ -43,16 +67,22 @@ def fast_products() -> Iterator[None]:
     """Send float32 products to oneDNN, which on AMD processors is twice as fast as PyTorch's default, MKL.
 
     PyTorch does that only when it may round to bfloat16. oneDNN takes that offer only with AMX, so without AMX
-    the products stay float32.
+    the products stay float32. The offer holds for GPUs too, so it is not made once one is in use, nor over a
+    precision that the caller has chosen.
     """
-    able, matmul = torch.cpu.get_capabilities(), torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = matmul.fp32_precision
-    if able.get("avx512_f") and not able.get("amx_bf16"):
-        matmul.fp32_precision = "bf16"
+    backends = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    before, able = [backend.fp32_precision for backend in backends], torch.cpu.get_capabilities()
+    exact = able.get("avx512_f") and not able.get("amx_bf16")
+    if not exact or torch.cuda.is_initialized() or not set(before) <= {"none", "ieee"}:
+        yield
+        return
+    torch.set_float32_matmul_precision("medium")  # with oneDNN's flag alone, this function's getter raises
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        torch.set_float32_matmul_precision("highest")
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
 
 
 @contextmanager

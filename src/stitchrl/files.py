@@ -12,6 +12,7 @@ from secrets import token_hex
 
 from filelock import FileLock
 
+from stitchrl.console import stderr
 from stitchrl.errors import FileInUse, StitchError
 
 _SCRATCH = re.compile(r"\.stitchrl-[0-9a-f]{16}\.partial")
@@ -54,6 +55,15 @@ def write_errors(path: Path) -> Iterator[None]:
             raise
         mend = "Free some space and repeat the command" if error.errno in _FULL else "Choose another place"
         raise StitchError(f"{path} cannot be written: {os.strerror(error.errno)}. {mend}.") from error
+
+
+@contextmanager
+def unless_in_use() -> Iterator[None]:
+    """For a save that a later one makes up for."""
+    try:
+        yield
+    except FileInUse:
+        stderr.print("Note: A save was skipped, because another program has the file open.")
 
 
 def is_scratch(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """The one rule for outputs: a file is replaced or removed only if its content shows that we wrote it as that kind."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -68,6 +69,32 @@ def marked(mark: bytes) -> Callable[[Path], bool]:
             return mark in start or mark in file.read()
 
     return recognises
+
+
+def starts_with(start: bytes) -> Callable[[Path], bool]:
+    """Recognises a file even if its end was lost."""
+
+    def recognises(path: Path) -> bool:
+        with path.open("rb") as file:
+            return start.startswith(file.read(len(start)))
+
+    return recognises
+
+
+def _is_run_record(path: Path) -> bool:
+    match json.loads(path.read_bytes()):
+        case {"format_version": int(), "identity": dict(), "settings": {"steps": int()}}:
+            return True
+    return False
+
+
+RUN_FILE = "run.json"
+RUN_RECORD = Output("a run's record", _is_run_record)
+
+
+def is_run(folder: Path) -> bool:
+    """Those who look for logs pass over a run, so that it can lie in its log's folder."""
+    return RUN_RECORD.is_ours(folder / RUN_FILE)
 
 
 def output_file(out: str | os.PathLike[str], *suffixes: str) -> Path:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from stitchrl.outputs import Output
 
 FORMAT_VERSION = 3
 _CHECKSUMS_SINCE = 3
+_MALFORMED = (SafetensorError, KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError)
 
 
 def tensor_file(kind: str) -> Output:
@@ -27,6 +29,9 @@ def tensor_file(kind: str) -> Output:
             return file.read(8 + len(start))[8:] == start
 
     return Output(f"a {kind}", recognises)
+
+
+POLICY, CHECKPOINT = tensor_file("policy"), tensor_file("checkpoint")
 
 
 def write_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -44,30 +49,34 @@ def write_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Map
     tensor_file(kind).write(path, save(stored, metadata))
 
 
+def read_header(path: Path, kind: str) -> dict[str, Any]:
+    """Without the tensors, and so unchecked."""
+    with _opened(path, kind) as (header, _):
+        return header
+
+
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    with _opened(path, kind) as (header, file):
+        # Copies, so that nothing stays mapped to a file that training will replace.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        checksum = header.pop("sha256", None)
+        checked = checksum or header["format_version"] >= _CHECKSUMS_SINCE
+        if checked and checksum != _checksum(header, tensors):
+            raise StitchError(f"{path} is damaged: it has changed since it was written. Copy it again.")
+        tensors |= {name: tensors[first] for name, first in header.pop("aliases", {}).items()}
+    del header["format_version"]
+    return header, tensors
+
+
+@contextmanager
+def _opened(path: Path, kind: str) -> Iterator[tuple[dict[str, Any], Any]]:
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[f"stitchrl.{kind}"])
             check_version(path, header, FORMAT_VERSION)
-            # Copies, so that nothing stays mapped to a file that training will replace.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        checksum = header.pop("sha256", None)
-        if (checksum or header["format_version"] >= _CHECKSUMS_SINCE) and checksum != _checksum(
-            header, tensors
-        ):
-            raise StitchError(f"{path} is damaged: it has changed since it was written. Copy it again.")
-        tensors |= {name: tensors[first] for name, first in header.pop("aliases", {}).items()}
-    except (
-        SafetensorError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-        json.JSONDecodeError,
-    ) as error:
+            yield header, file
+    except _MALFORMED as error:
         raise StitchError(f"{path} is not a stitchrl {kind}, or it is damaged.") from error
-    del header["format_version"]
-    return header, tensors
 
 
 def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:

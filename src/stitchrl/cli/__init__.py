@@ -5,10 +5,15 @@ from importlib import import_module
 
 from cyclopts import App, CycloptsError
 
-from stitchrl.console import stderr
+from stitchrl.console import PlainConsole, stderr
 from stitchrl.errors import StitchError
 
-app = App(name="stitchrl", help="Learn a decision policy from logs.", result_action="return_none")
+app = App(
+    name="stitchrl",
+    help="Learn a decision policy from logs.",
+    result_action="return_none",
+    error_console=PlainConsole(stderr=True),
+)
 for order, name in enumerate(
     ["demo", "inspect", "train", "evaluate", "estimate", "report", "export", "collect", "study"]
 ):

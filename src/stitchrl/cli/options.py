@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from stitchrl.console import show
 from stitchrl.errors import StitchError
 
 Assignments = Annotated[tuple[str, ...], Parameter(name="--set", negative=(), consume_multiple=False)]
@@ -46,4 +47,4 @@ def _pairs(assignments: tuple[str, ...], option: str, example: str) -> dict[str,
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value))
+    show(json.dumps(value))

@@ -1,5 +1,4 @@
 import os
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated
 
@@ -52,6 +51,7 @@ def train(
     tasks = load_tasks(logs, env, columns.load)
     from stitchrl.runs.logs import LogSource
     from stitchrl.runs.train import train  # after the log has opened, because PyTorch is slow to load
+    from stitchrl.runs.writer import provenance
 
     policy = train(
         tasks,
@@ -67,6 +67,6 @@ def train(
         source=LogSource.of(logs, asdict(columns) | {"env": env[0] if env else None}),
         **keywords(settings, train),
     )
-    origin = (next(iter(policy.values())) if isinstance(policy, Mapping) else policy).origin
+    origin = provenance(policy)
     if os.environ.get("RANK", "0") == "0":  # torchrun's other processes keep quiet
         stderr.print(f"Trained {origin.algo} for {origin.steps:,} updates. The policy is in {out}")

@@ -1,7 +1,9 @@
 """A run's folder: it belongs to one log, method, seed and set of settings."""
 
+import hashlib
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from stitchrl.errors import StitchError, check_version
-from stitchrl.files import atomic, remove_leftovers
-from stitchrl.storage import FORMAT_VERSION
-from stitchrl.training.checkpoint import checkpoints
+from stitchrl.files import is_scratch, write_errors
+from stitchrl.outputs import RUN_FILE as RUN_FILE
+from stitchrl.outputs import RUN_RECORD
+from stitchrl.storage import CHECKPOINT, FORMAT_VERSION, POLICY
+from stitchrl.training.checkpoint import checkpoints, owner
 
-RUN_FILE = "run.json"
 _LOCK_FILE = ".lock"
-_LEFTOVERS = ".*.partial"
+_SNAPSHOT = re.compile(r"policy-\d+\.safetensors")
 # What the methods with all of some settings did, before it became a setting with another default.
 _ONCE_FIXED: dict[tuple[str, ...], dict[str, Any]] = {
     ("target_period", "independent"): {"penalty": "huber", "alpha": 0, "sparsity": 0, "favour_best": False},
@@ -29,65 +32,97 @@ def snapshot(folder: Path, step: int) -> Path:
 
 def snapshots(folder: Path) -> list[Path]:
     """The policies that were kept on the way, the earliest first."""
-    return sorted(folder.glob("policy-[0-9]*.safetensors"), key=lambda path: (len(path.name), path.name))
+    kept = (path for path in folder.glob("policy-*") if _SNAPSHOT.fullmatch(path.name))
+    return sorted(filter(POLICY.is_ours, kept), key=lambda path: (len(path.name), path.name))
 
 
 def read_run(folder: Path) -> dict[str, Any] | None:
-    """The folder's record, or None if no run has saved anything there."""
+    """The folder's record, or None if no policy or checkpoint has been saved under it."""
     path = folder / RUN_FILE
     if not path.is_file():
         return None
-    try:
-        record: dict[str, Any] = json.loads(path.read_bytes())
-        check_version(path, record, FORMAT_VERSION)
-        record["settings"]["steps"], record["identity"].keys()
-    except json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError:
-        raise StitchError(f"{path} is not a stitchrl run's record. Choose another --out.") from None
+    if not RUN_RECORD.is_ours(path):
+        raise StitchError(f"{path} is not a stitchrl run's record. Choose another --out.")
+    record: dict[str, Any] = json.loads(path.read_bytes())
+    check_version(path, record, FORMAT_VERSION)
     for signs, fixed in _ONCE_FIXED.items():
         if all(sign in record["settings"] for sign in signs):
             record["settings"] = fixed | record["settings"]
-    return record if checkpoints(folder) else None
+    saved = any(POLICY.is_ours(file) or CHECKPOINT.is_ours(file) for file in folder.rglob("*.safetensors"))
+    return record if saved else None
+
+
+@contextmanager
+def claim_folder(folder: Path, identity: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
+    """Check that `folder` is free or holds this very run, and keep other processes out meanwhile. Yields its id.
+
+    `identity` and `settings` must match an earlier start's, but for a larger `steps`.
+    """
+    if folder.exists() and not (folder / RUN_FILE).exists() and not _is_empty(folder):
+        raise StitchError(f"{folder} exists and is not a run. Choose a new or empty folder for --out.")
+    read_run(folder)  # someone else's run.json is refused before a lock is left beside it
+    with write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(folder / _LOCK_FILE).acquire(timeout=0)
+        except Timeout:
+            raise StitchError(f"Another process is training in {folder}.") from None
+    with held:
+        if earlier := read_run(folder):
+            _refuse_other_runs(folder, earlier, identity, settings)
+        # The id is kept from the first start, since later releases add settings.
+        run = (earlier or {}).get("id") or _new_id(identity, settings)
+        for path in checkpoints(folder):
+            if owner(path) not in (None, run):
+                raise StitchError(
+                    f"{path} belongs to a run with another log, method, seed or setting. Move it out of the folder."
+                )
+        yield run
+
+
+def write_run(folder: Path, identity: Mapping[str, Any], settings: Mapping[str, Any], **notes: Any) -> None:
+    record = {"format_version": FORMAT_VERSION, "identity": identity, "settings": settings, **notes}
+    RUN_RECORD.write(folder / RUN_FILE, json.dumps(record, indent=2).encode() + b"\n")
 
 
 @contextmanager
 def open_run(
-    folder: Path, identity: dict[str, Any], settings: dict[str, Any], notes: dict[str, Any]
+    folder: Path, identity: Mapping[str, Any], settings: Mapping[str, Any], notes: Mapping[str, Any]
 ) -> Iterator[None]:
-    """Start a run in `folder`, or check that this is the same one, and keep other processes out meanwhile.
-
-    `identity` and `settings` must match an earlier start's, but for a larger `steps`. `notes` are only stored.
-    """
-    if folder.exists() and not (folder / RUN_FILE).exists():
-        ours = {folder / _LOCK_FILE, *folder.glob(_LEFTOVERS)}
-        if folder.is_file() or set(folder.iterdir()) - ours:
-            raise StitchError(f"{folder} exists and is not a run. Choose a new or empty folder for --out.")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(folder / _LOCK_FILE).acquire(timeout=0)
-    except Timeout:
-        raise StitchError(f"Another process is training in {folder}.") from None
-    with held:
-        if earlier := read_run(folder):
-            _refuse_changes(folder, earlier["identity"], identity)
-            _refuse_changes(folder, earlier["settings"], settings)
-        remove_leftovers(folder)
-        for leftover in [*folder.glob(_LEFTOVERS), *([] if earlier else snapshots(folder))]:
-            if leftover.is_file():
-                leftover.unlink()
-        record = {"format_version": FORMAT_VERSION, "identity": identity, "settings": settings, **notes}
-        with atomic(folder / RUN_FILE) as partial:
-            partial.write_text(json.dumps(record, indent=2) + "\n")
+    """Claim `folder` and write its record. `notes` are only stored."""
+    with claim_folder(folder, identity, settings):
+        write_run(folder, identity, settings, **notes)
         yield
 
 
-def _refuse_changes(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
-    changes = [
-        f"{key} was {before[key]!r} and is now {value!r}"
-        for key, value in now.items()
-        if key in before and before[key] != value and not (key == "steps" and value > before[key])
-    ]
-    if changes:
+def _new_id(identity: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    text = json.dumps([identity, {**settings, "steps": None}], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _is_empty(folder: Path) -> bool:
+    """But for what a run leaves when it is killed before its record is written."""
+    return folder.is_dir() and all(
+        is_scratch(path) or (path.name == _LOCK_FILE and not path.stat().st_size) for path in folder.iterdir()
+    )
+
+
+def _refuse_other_runs(
+    folder: Path, earlier: Mapping[str, Any], identity: Mapping[str, Any], settings: Mapping[str, Any]
+) -> None:
+    if ("algo" in identity) != ("algo" in earlier["identity"]):
+        raise StitchError(f"{folder} holds the work of another command. Choose another --out.")
+    if changes := _changes(earlier["identity"], identity) or _changes(earlier["settings"], settings):
         raise StitchError(
-            f"{folder} holds another run: {'; '.join(changes)}. "
+            f"{folder} holds another run: {changes}. "
             "Choose a new --out, or repeat the first command to resume. Only a larger --steps may differ."
         )
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """A key that only one side has came with another release."""
+    return "; ".join(
+        f"{key} was {before[key]!r} and is now {value!r}"
+        for key, value in json.loads(json.dumps(now)).items()
+        if key in before and before[key] != value and not (key == "steps" and value > before[key])
+    )

@@ -15,9 +15,10 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.data.options import Options
 from stitchrl.errors import StitchError
-from stitchrl.files import atomic
-from stitchrl.runs.folder import RUN_FILE
+from stitchrl.outputs import RUN_FILE, Output, marked
 from stitchrl.spaces import Record
+
+_LOG_RECORD = Output("a log's record", marked(b'"return_deviation":'))
 
 
 class LogSource(Record):
@@ -63,12 +64,11 @@ class LogRecord(Record):
             holdout=holdout,
             return_deviation=return_deviation(data),
             masked=data.action_masks is not None,
-            audit=json.loads(json.dumps(inspect(data).as_dict())),
+            audit=json.loads(json.dumps(inspect(data).anonymous().as_dict())),
         )
 
-    def save(self, folder: Path, task: str) -> None:
-        with atomic(folder / _file_name(task)) as partial:
-            partial.write_text(self.model_dump_json() + "\n", encoding="utf-8")
+    def save(self, folder: Path, task: str | None) -> None:
+        _LOG_RECORD.write(folder / _file_name(task), self.model_dump_json().encode() + b"\n")
 
     @classmethod
     def beside(cls, run: str | os.PathLike[str], task: str | None = None) -> Self | None:
@@ -78,7 +78,9 @@ class LogRecord(Record):
         try:
             return cls.model_validate_json(path.read_bytes())
         except ValidationError:
-            raise StitchError(f"{path} is damaged. Repeat the run's `train` command to mend it.") from None
+            raise StitchError(
+                f"{path} is damaged. Delete it, and repeat the run's `train` command."
+            ) from None
 
 
 def return_deviation(data: Dataset) -> float:

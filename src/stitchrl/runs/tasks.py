@@ -1,29 +1,69 @@
-"""Whether the logs given to `train` are one task or several."""
+"""The logs given to `train`: whether they are one task or several, and what each task trains on."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from stitchrl.console import stderr
+from stitchrl.data.audit.audit import check
 from stitchrl.data.dataset import Dataset
+from stitchrl.data.load import load
+from stitchrl.envs.catalog import traits
+from stitchrl.envs.simulators import configure
 from stitchrl.errors import DifferentTasks, StitchError
+from stitchrl.runs.logs import LogRecord, LogSource, hold_out
 
 Reader = Callable[[Any, str | None], Dataset]  # of a log, or a list of one task's logs, and its environment
 
 
-def load_tasks(source: Any, env: str | Sequence[str] | None, read: Reader) -> dict[str, Dataset]:
-    """Each task's log, by name. Logs that can be joined are one task, whose name is empty."""
+@dataclass(frozen=True, eq=False)
+class TaskLog:
+    whole: Dataset
+    training: Dataset  # less the episodes that are held out
+    holdout: float
+    source: LogSource
+
+    @cached_property
+    def record(self) -> LogRecord:
+        return LogRecord.of(self.whole, self.source, self.holdout)
+
+
+type TaskLogs = Mapping[str | None, TaskLog]  # by the task's name, which is None for the only task
+
+
+def read_logs(
+    data: Any,
+    env: str | Sequence[str] | None = None,
+    env_settings: Mapping[str, Any] | None = None,
+    holdout: float = 0.0,
+    source: LogSource | None = None,
+) -> TaskLogs:
+    """Open, audit and split the logs. The arguments are those of `train`."""
+    logs = {}
+    for name, read in load_tasks(data, env, lambda log, own: load(log, env=own)).items():
+        whole = _with_settings(read, env_settings)
+        training, _ = hold_out(whole, holdout)
+        check(whole)
+        logs[name] = TaskLog(whole, training, holdout, _source(name, whole, data, env, source))
+    return logs
+
+
+def load_tasks(source: Any, env: str | Sequence[str] | None, read: Reader) -> dict[str | None, Dataset]:
+    """Each task's log, by name. Logs that can be joined are one task, whose name is None."""
     envs = [env] if isinstance(env, str) else list(env or ())
     if isinstance(source, Mapping) and source and all(map(_is_log, source.values())):
-        if "" in source and len(source) > 1:
+        names = [None if name in (None, "") else str(name) for name in source]
+        if None in names and len(names) > 1:
             raise StitchError("A task's name cannot be empty.")
-        each = _each(envs, len(source))
-        return {str(name): read(log, own) for (name, log), own in zip(source.items(), each, strict=True)}
+        each = _each(envs, len(names))
+        return {name: read(log, own) for name, log, own in zip(names, source.values(), each, strict=True)}
     logs = list(source) if isinstance(source, list | tuple) and all(map(_is_log, source)) else [source]
     if len(envs) < 2:
         try:
-            return {"": read(source, envs[0] if envs else None)}
+            return {None: read(source, envs[0] if envs else None)}
         except DifferentTasks:
             if envs or len(logs) < 2:
                 raise
@@ -38,7 +78,7 @@ def load_tasks(source: Any, env: str | Sequence[str] | None, read: Reader) -> di
             name = f"{name}-{index}" if name in groups else name
         groups.setdefault(name, []).append(data)
     if len(groups) == 1:
-        return {"": Dataset.join(groups[name])}
+        return {None: Dataset.join(groups[name])}
     stderr.print(f"Note: These logs are {len(groups)} tasks: {', '.join(groups)}.")
     return {name: parts[0] if len(parts) == 1 else Dataset.join(parts) for name, parts in groups.items()}
 
@@ -53,3 +93,20 @@ def _each(envs: Sequence[str], count: int) -> Sequence[str | None]:
             f"Give one environment, or one for each log: there are {len(envs)} for {count} log(s)."
         )
     return envs if len(envs) > 1 else [envs[0] if envs else None] * count
+
+
+def _with_settings(data: Dataset, settings: Mapping[str, Any] | None) -> Dataset:
+    if not settings:
+        return data
+    if not data.task.environment:
+        raise StitchError("Simulator settings need a simulator. Name it with --env.")
+    traits(environment := configure(data.task.environment, settings))  # refuses a setting that it has not
+    return replace(data, task=data.task.model_copy(update={"environment": environment}))
+
+
+def _source(task: str | None, log: Dataset, given: Any, env: object, command: LogSource | None) -> LogSource:
+    """How the log was read. One of several tasks has the command's options, but its own files and environment."""
+    own = LogSource.guess(log if task else given, log, env if isinstance(env, str) else None)
+    if command and task:
+        return LogSource(names=own.names, options=command.options | {"env": own.options.get("env")})
+    return command or own

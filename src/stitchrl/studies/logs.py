@@ -83,7 +83,8 @@ def _identity(spec: LogSpec, tasks: Tasks) -> str:
 
 
 def _read(spec: LogSpec) -> Tasks:
-    return load_tasks(spec.data, spec.env, lambda log, env: load(log, env=env, **spec.model_extra or {}))
+    tasks = load_tasks(spec.data, spec.env, lambda log, env: load(log, env=env, **spec.model_extra or {}))
+    return {name or "": data for name, data in tasks.items()}
 
 
 def _check_options(spec: LogSpec) -> None:

@@ -7,10 +7,11 @@ make the update that one process would make on the whole batch.
 import atexit
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, distributed
@@ -58,7 +59,16 @@ class ProcessGroup:
 
     def copy_leaders(self, tensors: list[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
-            distributed.broadcast(tensor, 0)
+            # As bytes, because Gloo and NCCL lack some types, int16 among them.
+            packed = tensor.detach().contiguous()
+            distributed.broadcast(packed.view(-1).view(torch.uint8), 0)
+            tensor.detach().copy_(packed)
+
+    def from_leader[T](self, work: Callable[[], T]) -> T:
+        """What `work` gives, or raises, in the leader. The others need not be able to do it."""
+        with self.sharing_errors():
+            value = work() if self.leads else None
+        return cast(T, self.gather(value)[0])
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -82,7 +92,7 @@ class ProcessGroup:
 
 
 _ALONE = ProcessGroup()
-_GROUP = ContextVar("team", default=_ALONE)
+_GROUP = ContextVar("process_group", default=_ALONE)
 
 
 def process_group() -> ProcessGroup:
@@ -92,16 +102,13 @@ def process_group() -> ProcessGroup:
 @contextmanager
 def joined_group(name: str) -> Iterator[torch.device]:
     """Join torchrun's other processes, if there are any, and yield this one's device."""
-    device = choose_device(name)
     if not distributed.is_torchelastic_launched() or int(os.environ["WORLD_SIZE"]) == 1:
-        yield device
+        yield choose_device(name)
         return
-    if device.type == "cuda":
-        if device.index is not None:
-            raise StitchError(
-                f"Under torchrun each process has its own GPU. Give the device cuda, not {name}."
-            )
-        torch.cuda.set_device(device := choose_device(f"cuda:{os.environ['LOCAL_RANK']}"))
+    if str(name).startswith("cuda:"):
+        raise StitchError(f"Under torchrun each process has its own GPU. Give the device cuda, not {name}.")
+    if (device := choose_device(name, gpu=int(os.environ["LOCAL_RANK"]))).type == "cuda":
+        torch.cuda.set_device(device)
     if not distributed.is_initialized():  # it stays, since a group cannot reliably be made twice
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         atexit.register(distributed.destroy_process_group)

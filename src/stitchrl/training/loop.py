@@ -14,8 +14,11 @@ import torch
 from stitchrl.console import progress_bar, stderr
 from stitchrl.device import fast_products
 from stitchrl.errors import StitchError
+from stitchrl.files import unless_in_use
+from stitchrl.storage import CHECKPOINT
 from stitchrl.training.checkpoint import (
     Position,
+    checkpoint_path,
     checkpoints,
     follow_leader,
     load_checkpoint,
@@ -29,7 +32,6 @@ from stitchrl.training.update import Update
 LOG_EVERY = 100  # updates
 SAVE_EVERY = 5.0  # seconds
 SLOW_SAVE_DELAY = 25.0
-MAIN_STAGE = "train"
 
 
 def milestones(steps: int) -> set[int]:
@@ -44,6 +46,7 @@ class Loop:
     folder: Path | None = None
     metrics: MetricsLog | None = None
     quiet: bool = False
+    run: str | None = None  # the id by which each checkpoint names its run
     _reached: set[Path | None] = field(default_factory=set)  # the checkpoints of the stages so far
 
     def fit(self, stage: str, learner: Learner, publish: Callable[[int], None] = lambda step: None) -> None:
@@ -72,7 +75,7 @@ class Loop:
                 step += 1
                 show(step)
                 at_line = step % LOG_EVERY == 0
-                # A team must stop at one update, and asking at each would make a GPU wait.
+                # All processes must stop at one update, and asking at each would make a GPU wait.
                 stopped = (at_line or process_group().size == 1) and any(
                     process_group().gather(interrupt.is_set())
                 )
@@ -89,17 +92,18 @@ class Loop:
             raise KeyboardInterrupt
 
     def starts_afresh(self, stage: str) -> bool:
-        """False without a folder: the team's leader has it, and the others take its weights."""
+        """False without a folder: the leading process has it, and the others take its weights."""
         return (path := self._checkpoint(stage)) is not None and not path.exists()
 
     def forget_later_stages(self) -> None:
         """They stand on the earlier ones, so they start afresh when one of those trains further."""
-        for path in set(checkpoints(self.folder) if self.folder else ()) - self._reached:
-            path.unlink()
+        if self.folder:
+            logged = self.metrics.stages() if self.metrics else None
+            for path in set(checkpoints(self.folder, logged)) - self._reached:
+                CHECKPOINT.remove(path)
 
     def _checkpoint(self, stage: str) -> Path | None:
-        name = "checkpoint" if stage == MAIN_STAGE else f"checkpoint-{stage}"
-        return self.folder and self.folder / f"{name}.safetensors"
+        return self.folder and checkpoint_path(self.folder, stage)
 
     def _resume(self, stage: str, update: Update) -> int:
         path = self._checkpoint(stage)
@@ -123,10 +127,10 @@ class Loop:
         if not torch.stack([weight.isfinite().all() for weight in update.parameters()]).all():
             raise self._diverged(stage, step, "a weight is not finite")
         publish(step)
-        if path := self._checkpoint(stage):
-            save_checkpoint(
-                path, update, Position(step=step, metrics_size=self.metrics.size if self.metrics else 0)
-            )
+        if self.folder:
+            position = Position(step=step, metrics_size=self.metrics.size if self.metrics else 0)
+            with unless_in_use():
+                save_checkpoint(self.folder, stage, self.run, update, position)
 
     def _diverged(self, stage: str, step: int, sign: str) -> StitchError:
         path = self._checkpoint(stage)

@@ -26,7 +26,11 @@ from stitchrl.training.replay import Replay
 
 class Trainer:
     def __init__(
-        self, algorithm: Algorithm, settings: Settings, logs: Mapping[str, Dataset], device: torch.device
+        self,
+        algorithm: Algorithm,
+        settings: Settings,
+        logs: Mapping[str | None, Dataset],
+        device: torch.device,
     ) -> None:
         self.algo, self.settings, self.logs = algorithm.name, settings, logs
         each = settings.model_copy(update={"batch_size": math.ceil(settings.batch_size / len(logs))})
@@ -56,7 +60,7 @@ class Trainer:
                 algo=self.algo, steps=step, planned_steps=self.settings.steps, logged_return=logged
             )
             policies[name] = Policy(data.task, method.replay.scaling, method.actor, origin)
-        return policies[""] if "" in policies else MultiTaskPolicy(policies)
+        return policies.get(None) or MultiTaskPolicy({str(name): policies[name] for name in policies})
 
     def _share_weights(self) -> None:
         tasks = [data.task for data in self.logs.values()]
