@@ -102,13 +102,13 @@ def test_conversion_is_reused_but_never_stale(replay, cache, capsys):
     assert not capsys.readouterr().err
 
     store = first.observations.filename.parent
-    (killed := cache / f".{store.name}.1.partial").mkdir()
+    (notes := cache / f"{store.name}-notes").mkdir()
     times = {file: file.stat() for file in replay.iterdir()}
     write_dqn_replay(replay, games := random_games([9, 20, 8], seed=1), 24)
     for file, stat in times.items():
         os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert_holds(second := stitchrl.load(replay), games)
-    assert not store.exists() and not killed.exists()
+    assert not store.exists() and notes.exists()
 
     (second.observations.filename.parent / "rewards.bin").unlink()
     with pytest.raises(StitchError, match="Delete that folder"):

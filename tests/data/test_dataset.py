@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import h5py
@@ -9,6 +12,7 @@ import pytest
 from stitchrl import Dataset, StitchError, load
 from stitchrl.data.audit import audit
 from stitchrl.data.storage import saved
+from stitchrl.errors import DifferentTasks
 from stitchrl.spaces import Environment
 
 
@@ -41,9 +45,13 @@ def test_saving_keeps_everything(named, drives, tmp_path, assert_same):
 
 def test_minari_opens_what_was_saved(drives, tmp_path, monkeypatch):
     data = load(drives.with_columns(action=pl.Series([2, 0] * 29)), env="MountainCar-v0")
-    data.save(tmp_path / "drives" / "first-v1")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    theirs = minari.load_dataset("drives/first-v1")
+    minari.namespace.create_namespace("fleet", "Our cars")
+    data.save(tmp_path / "fleet" / "drives" / "first-v1")
+    assert list(minari.list_local_datasets()) == ["fleet/drives/first-v1"]
+    assert minari.namespace.list_local_namespaces() == ["fleet", "fleet/drives"]
+    assert minari.namespace.get_namespace_metadata("fleet") == {"description": "Our cars"}
+    theirs = minari.load_dataset("fleet/drives/first-v1")
     assert (theirs.total_steps, theirs.recover_environment().spec.id) == (58, "MountainCar-v0")
     for index, episode in enumerate(theirs):
         ours = data.episode(index)
@@ -77,6 +85,61 @@ def test_saving_destroys_nothing(named, drives, write, tmp_path, assert_same, mo
     fewer.save(tmp_path / "log", overwrite=True)
     metadata.write_bytes(old)
     assert_same(load(tmp_path / "log"), fewer)
+
+
+def test_overwriting_spares_what_others_put_into_a_dataset(named, tmp_path):
+    named.save(tmp_path)
+    (metadata := tmp_path / "data" / "metadata.json").write_text('{"sensor": "calibrated in May"}')
+    with pytest.raises(StitchError, match=r"metadata\.json exists and is not"):
+        named.save(tmp_path, overwrite=True)
+    assert "May" in metadata.read_text()
+
+
+SAVES = """
+import os, resource, sys, numpy as np, stitchrl
+from pathlib import Path
+from stitchrl.data import frame_store
+from stitchrl.data.storage import frame_files, saved
+data = stitchrl.Dataset.from_arrays(
+    observations=np.ones((900, 16, 16), "u1"), actions=[0] * 900, rewards=[0] * 900, terminals=[0, 0, 1] * 300
+)
+saves = {"log": lambda path: data.save(path, overwrite=True), "frames": lambda path: frame_store.write(path, [data])}
+data.filter([0]).save("old")
+for limit in (100, 5000, 100_000):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
+    for name, save in [*saves.items(), ("old", saves["log"])]:
+        try:
+            save(Path(name))
+        except stitchrl.StitchError as error:
+            print(error)
+resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+print(os.listdir(), stitchrl.load("old").steps, flush=True)
+for name, save in saves.items():
+    if not os.fork():
+        saved._metadata = frame_files.FrameStoreHeader = lambda *_, **__: os.kill(os.getpid(), 9)
+        save(Path(name))
+    os.wait()
+    print(len(list(Path().glob(".*.partial"))), flush=True)
+    save(Path(name))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files, and forks")
+def test_a_full_disk_or_a_kill_leaves_nothing_behind(tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run(
+        [sys.executable, "-c", SAVES],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    lines = result.stdout.splitlines()
+    assert result.returncode == 0, result.stderr
+    assert ["Free some space" in line for line in lines[:9]] == [True] * 9
+    assert lines[9:] == ["['old'] 3", "1", "1"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["frames", "log", "old"]
 
 
 def test_a_saved_file_is_not_trusted(named, tmp_path):
@@ -152,3 +215,27 @@ def test_logs_of_different_tasks_are_not_joined(drives, named):
         with pytest.raises(StitchError, match="cannot be joined"):
             load([data, other])
     assert load(data) is data
+
+
+def cart(seed, push=1.0, height=0.0, greed=0.0):
+    """A damped point that the actions push, and that rests at `height`."""
+    rng, state, rows = np.random.default_rng(seed), np.full(2, height), []
+    for _ in range(400):
+        action = rng.normal(size=2) + greed
+        rows.append((state, action))
+        state = state + 0.1 * (push * action - state + height + 0.2 * rng.normal(size=2))
+    return dict(
+        zip(("observations", "actions"), map(np.array, zip(*rows, strict=True)), strict=True),
+        rewards=[0] * 400,
+    )
+
+
+def test_equal_sizes_do_not_make_one_task():
+    first = load(cart(0))
+    for other_policy in (cart(1), cart(2, greed=9)):
+        assert not [f for f in load([first, other_policy]).source.findings if f.severity != "note"]
+    for other_task in (cart(1, push=-1), cart(1, push=0.1, height=5) | {"actions": cart(2)["actions"]}):
+        with pytest.raises(DifferentTasks, match="look like two tasks"):
+            Dataset.join([first, load(other_task)])
+    joined = load([first, other_task], allow="different_tasks")
+    assert joined.steps == 800 and joined.source.findings[-1].kind == "different_tasks"

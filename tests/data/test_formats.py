@@ -1,7 +1,9 @@
+import hashlib
 import io
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -16,7 +18,7 @@ from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
 from stitchrl import StitchError, load
-from stitchrl.data.readers import hdf5
+from stitchrl.data.readers import d4rl, hdf5
 
 MINARI_FORMATS = ["hdf5", "arrow", "parquet"]
 
@@ -213,7 +215,7 @@ def mirror(tmp_path, monkeypatch):
 @pytest.mark.parametrize("declares_length", [True, False])
 def test_d4rl_downloads_once_and_whole(declares_length, mirror, tmp_path):
     (replies, paths), body = mirror, hdf5_bytes(flat_log(width=111))
-    for failure in [(404, b"", 0), (200, body[:-100], len(body)), (200, b"<html>", 6)]:
+    for failure in [(404, b"", 0), (200, body[:-100], len(body)), (200, body[:-100], 0), (200, b"<html>", 6)]:
         replies.append(failure)
         with pytest.raises(StitchError, match="Could not download"):
             load("d4rl:ant-medium-replay-v2")
@@ -223,6 +225,31 @@ def test_d4rl_downloads_once_and_whole(declares_length, mirror, tmp_path):
         task = load("d4rl:ant-medium-replay-v2").task
         assert task.observations.shape == (111,)
         assert (task.environment.id, task.environment.reference_returns) == ("Ant-v4", (-325.6, 3879.7))
-    assert paths == ["/ant_medium_replay-v2.hdf5"] * 4
+    assert paths == ["/ant_medium_replay-v2.hdf5"] * 5
     with pytest.raises(StitchError, match="Did you mean 'hopper-medium-v2'"):
         load("d4rl:hoper-medium-v2")
+
+
+def test_d4rl_downloads_must_match_their_checksums(mirror, tmp_path, tmp_path_factory, monkeypatch):
+    body = hdf5_bytes(flat_log())
+    mirror[0].extend([(200, body, len(body))] * 2)
+    with pytest.raises(StitchError, match=r"SHA256.*does not match"):
+        load("d4rl:hopper-medium-v2")
+    assert list(tmp_path.iterdir()) == []
+    listed = re.findall(r"^(\S+) [0-9a-f]{64}$", d4rl.CHECKSUMS.read_text(), re.M)
+    assert len(set(listed)) == len([name for name in d4rl.NAMES if not name.startswith("ant")])
+    assert d4rl.URL.startswith("https://")
+    monkeypatch.setattr(d4rl, "CHECKSUMS", tmp_path_factory.mktemp("sums") / "sums")
+    d4rl.CHECKSUMS.write_text(f"hopper_medium-v2.hdf5 {hashlib.sha256(body).hexdigest()}")
+    assert load("d4rl:hopper-medium-v2").steps == 20
+
+
+def test_d4rls_own_cache_is_used_as_it_is(mirror, tmp_path, monkeypatch):
+    monkeypatch.delenv("D4RL_DATASET_DIR")
+    monkeypatch.setenv("STITCHRL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("pathlib.Path.home", lambda: tmp_path)
+    (tmp_path / ".d4rl/datasets").mkdir(parents=True)
+    (tmp_path / ".d4rl/datasets/hopper_medium-v2.hdf5").write_bytes(body := hdf5_bytes(flat_log()))
+    assert load("d4rl:hopper-medium-v2").steps == 20 and not mirror[1]
+    mirror[0].append((200, body, len(body)))
+    assert d4rl.fetch("ant-medium-v2")[0] == tmp_path / "cache/d4rl/ant_medium-v2.hdf5"

@@ -7,6 +7,10 @@ import pytest
 from gymnasium import spaces
 
 from stitchrl import Dataset, StitchError, load
+from stitchrl.data import frame_store
+from stitchrl.data.options import Options
+from stitchrl.data.readers.build import build
+from stitchrl.data.readers.rows import Rows
 from stitchrl.errors import DifferentTasks
 
 STEPS = 40
@@ -106,7 +110,12 @@ def test_a_records_continuity_and_reward_are_kept_but_not_hashed(tmp_path):
     plain = log(AMOUNT)
     data = replace(plain, continuing=True, reward_expression="-abs(temp - 70)")
     data.save(tmp_path / "log")
-    for kept in (*data.split(0.5), data.filter([1]), Dataset.join([data, data]), load(tmp_path / "log")):
+    frames = np.zeros((STEPS, 16, 16), np.uint8)
+    rows = Rows(places=data.source.places, observations=frames, actions=AMOUNT, rewards=AMOUNT)
+    built = build(replace(rows, continuing=True, reward_expression="-abs(temp - 70)"), Options())
+    frame_store.write(tmp_path / "frames", [built])
+    stored = map(load, tmp_path.iterdir())
+    for kept in (built, *data.split(0.5), data.filter([1]), Dataset.join([data, data]), *stored):
         assert (kept.continuing, kept.reward_expression) == (True, "-abs(temp - 70)")
     assert data.fingerprint == plain.fingerprint
     both = Dataset.join([data, plain])
@@ -164,5 +173,10 @@ def test_minaris_and_gymnasiums_spaces(index, layout, tmp_path, monkeypatch):
     declared = log(actions, env="Anything-v0")
     assert declared.task.actions == data.task.actions
     np.testing.assert_array_equal(declared.actions, data.actions)
+    data.save(tmp_path / "back-v0")
+    theirs = minari.load_dataset("back-v0")
+    np.testing.assert_equal(theirs[0].actions, actions)
+    assert theirs.action_space.contains(next(gymnasium.vector.utils.iterate(batched, actions)))
+    assert load("back-v0").fingerprint == data.fingerprint
     with pytest.raises(StitchError, match="do not all fit"):
         log(np.full((STEPS, 2), 7), env="Anything-v0")

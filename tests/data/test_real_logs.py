@@ -78,3 +78,11 @@ def test_awkward_logs(name, figures, said, shared):
 def test_awkward_logs_that_are_refused(name, message, shared):
     with pytest.raises(StitchError, match=message):
         load(shared / "awkward-logs" / f"{name}.csv")
+
+
+def test_robots_of_equal_sizes_are_told_apart(shared):
+    samples, cheetah = shared / "data/d4rl-samples", shared / "data/locomotion/halfcheetah-medium-replay.hdf5"
+    for logs in ([samples / "hopper-*"], [cheetah, samples / "halfcheetah-*"]):
+        assert "different_tasks" not in [finding.kind for finding in load(logs).source.findings]
+    with pytest.raises(StitchError, match="two tasks"):
+        load([cheetah, cheetah.with_stem("walker2d-medium-replay")])

@@ -39,6 +39,8 @@ class Columns:
     """Observations that are codes rather than amounts."""
     discrete: Annotated[bool | None, Parameter(negative="--continuous")] = None
     """Whether the actions are choices or amounts, in place of the guess."""
+    rescale_actions: Annotated[bool, Parameter(negative="")] = False
+    """Map actions that were logged from -1 to 1 onto the range of --env."""
     time_limit: int | None = None
     """The length at which a lone flag means a time limit."""
     final_rows: bool | None = None

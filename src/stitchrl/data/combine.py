@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data.origin import Origin, Places
+from stitchrl.data import likeness
+from stitchrl.data.origin import Finding, Origin, Places
 from stitchrl.data.readers import actions as logged_actions
 from stitchrl.data.steps import EXTRAS, PER_EPISODE, PER_STEP, Steps
 from stitchrl.data.storage.frames import Frames
@@ -39,8 +40,7 @@ def join[D: Steps](parts: Sequence[D]) -> D:
     """All the episodes, with the actions and categories that any of them has."""
     if not parts:
         raise StitchError("There are no datasets to join.")
-    for part in parts[1:]:
-        _check_same_task(parts[0], part)
+    doubts = [finding for part in parts[1:] for finding in _check_same_task(parts[0], part)]
     environments = [part.task.environment for part in parts if part.task.environment]
     if others := [
         other
@@ -76,7 +76,7 @@ def join[D: Steps](parts: Sequence[D]) -> D:
         action_masks=masks,
         sequential=all(part.sequential for part in parts),
         earlier_rewards=earlier if earlier is not None and earlier.any() else None,
-        origin=_join_origins([part.source for part in parts]),
+        origin=_join_origins([part.source for part in parts], doubts[:3]),
         frame_digests=np.concatenate([part.episode_digests for part in parts]) if on_disk else None,
         continuing=all(part.continuing for part in parts),
         reward_expression=expressions.pop() if len(expressions) == 1 else None,
@@ -99,7 +99,7 @@ def _concatenate(parts: Sequence[Steps], name: str, zero_if_absent: bool) -> Any
     )
 
 
-def _check_same_task(this: Steps, that: Steps) -> None:
+def _check_same_task(this: Steps, that: Steps) -> list[Finding]:
     def outline(task: Task) -> tuple[str, str]:
         seen = task.observations
         columns = sorted(
@@ -116,6 +116,17 @@ def _check_same_task(this: Steps, that: Steps) -> None:
                 f"Logs of different tasks cannot be joined. The {what} of {this.source.places.name} are "
                 f"{one}, but those of {that.source.places.name} are {other}."
             )
+    if (doubt := likeness.doubt(this, that)) == "none":
+        return []
+    message = (
+        f"{this.source.places.name} and {that.source.places.name} have equal sizes, but their states move so "
+        "differently that they look like two tasks."
+    )
+    if doubt == "grave" and "different_tasks" not in this.source.allowed | that.source.allowed:
+        raise DifferentTasks(
+            f"{message} If they are one, name it with --env, or pass --allow different_tasks."
+        )
+    return [Finding("different_tasks", f"{message} They are joined as one.")]
 
 
 def _outline(actions: Actions) -> str:
@@ -218,12 +229,12 @@ def _masks(part: Steps, space: DiscreteActions) -> NDArray[np.bool_]:
     return masks
 
 
-def _join_origins(origins: list[Origin]) -> Origin:
+def _join_origins(origins: list[Origin], findings: list[Finding]) -> Origin:
     return Origin(
         places=Places.join([origin.places for origin in origins]),
         format=", ".join(dict.fromkeys(origin.format for origin in origins)),
         columns={name: use for origin in origins for name, use in origin.columns.items()},
         other_rows=dict(sum((Counter(origin.other_rows) for origin in origins), Counter[str]())),
-        findings=tuple(dict.fromkeys(finding for origin in origins for finding in origin.findings)),
+        findings=(*dict.fromkeys(finding for origin in origins for finding in origin.findings), *findings),
         allowed=frozenset.intersection(*(origin.allowed for origin in origins)),
     )

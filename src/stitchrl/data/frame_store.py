@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.origin import Origin, Places
 from stitchrl.data.steps import PER_STEP
-from stitchrl.data.storage.frame_files import FORMAT_VERSION, HEADER, Header, layout, recognises, write
+from stitchrl.data.storage.frame_files import (
+    FORMAT_VERSION,
+    HEADER,
+    FrameStoreHeader,
+    layout,
+    recognises,
+    write,
+)
 from stitchrl.data.storage.frames import pieces
 from stitchrl.envs import catalog
 from stitchrl.errors import check_version
@@ -23,7 +30,7 @@ def read(path: Path) -> Dataset:
     """Map the store into memory. No frame is read."""
     fields = json.loads((path / HEADER).read_bytes())
     check_version(path, fields, FORMAT_VERSION)
-    header = Header.model_validate(fields)
+    header = FrameStoreHeader.model_validate(fields)
     task, columns = header.task, dict[str, Any]()
     for name, (dtype, row) in layout(task, header.optional).items():
         file, shape = path / f"{name}.bin", (header.steps if name in PER_STEP else header.episodes, *row)

@@ -26,6 +26,7 @@ def load(
     action_masks: str | None = None,
     categorical: Names | None = None,
     discrete: bool | None = None,
+    rescale_actions: bool = False,
     time_limit: int | None = None,
     final_rows: bool | None = None,
     bad_rows: BadRows = "refuse",
@@ -52,6 +53,7 @@ def load(
         action_masks: The column, or Minari info, that says which actions were allowed.
         categorical: Observations that are codes rather than amounts.
         discrete: Whether the actions are choices or amounts, in place of the guess.
+        rescale_actions: Map actions that were logged from -1 to 1 onto the range of `env`.
         time_limit: The length at which a lone flag means a time limit.
         final_rows: Whether the row after each flag is the finished episode's final observation.
         bad_rows: What an empty, NaN or absurd value does: "refuse" the log, "drop" or "split" its episode.

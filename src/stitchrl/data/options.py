@@ -16,7 +16,10 @@ COLUMN_OPTIONS = (
     "episode", "time", "next_observations", "actions", "reward", "terminal", "timeout", "done",
     "decimal", "time_format",
 )  # fmt: skip
-ERROR_KINDS = ("extreme_value", "flag_mid_episode", "flags_out_of_step", "repeated_row", "similar_labels")
+ERROR_KINDS = (
+    "actions_out_of_range", "different_tasks", "extreme_value", "flag_mid_episode", "flags_out_of_step",
+    "repeated_row", "similar_labels",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,7 @@ class Options:
     action_masks: str | None = None
     categorical: Names | None = None
     discrete: bool | None = None
+    rescale_actions: bool = False
     time_limit: int | None = None
     final_rows: bool | None = None
     bad_rows: BadRows = "refuse"

@@ -37,7 +37,7 @@ PARTIAL = Finding(
 )
 
 
-class Steps(NamedTuple):
+class BufferRows(NamedTuple):
     frames: NDArray[np.uint8]
     actions: NDArray[Any]
     rewards: NDArray[Any]
@@ -61,7 +61,7 @@ def load(folder: Path, paths: Sequence[Path], options: Options) -> Dataset:
 
 def _games(game: str, shards: list[list[Path]]) -> Iterator[Dataset]:
     """A game that spans two shards comes after the second's others, as the step that links it is read last."""
-    tail: list[Steps] = []  # the previous shard's unfinished game
+    tail: list[BufferRows] = []  # the previous shard's unfinished game
     before: tuple[int, list[NDArray[Any]]] | None = None
     for frames_file, *small_files in shards:
         *columns, count = map(_read_array, small_files)
@@ -107,11 +107,11 @@ def _follows(added_before: int, before: list[NDArray[Any]], added: int, now: lis
     )
 
 
-def _cut(game: str, pieces: list[Steps]) -> Iterator[Dataset]:
+def _cut(game: str, pieces: list[BufferRows]) -> Iterator[Dataset]:
     """Consecutive rows -> their games, without the padding."""
     if not pieces:
         return
-    rows = pieces[0] if len(pieces) == 1 else Steps(*map(np.concatenate, zip(*pieces, strict=True)))
+    rows = pieces[0] if len(pieces) == 1 else BufferRows(*map(np.concatenate, zip(*pieces, strict=True)))
     ends = np.flatnonzero(rows.terminals[:-1]) + 1
     for frames, actions, rewards, terminals in zip(*(np.split(column, ends) for column in rows), strict=True):
         used = frames[:PADDING].any(axis=(1, 2)) | (rewards[:PADDING] != 0) | (terminals[:PADDING] != 0)
@@ -146,7 +146,7 @@ def _read_header(file: gzip.GzipFile, columns: list[NDArray[Any]]) -> int:
     return shape[0]
 
 
-def _read_steps(file: gzip.GzipFile, columns: list[NDArray[Any]], start: int, end: int) -> Steps:
+def _read_steps(file: gzip.GzipFile, columns: list[NDArray[Any]], start: int, end: int) -> BufferRows:
     if end - start > MAX_STEPS + PADDING:
         raise ValueError(
             f"no game ends in rows {start:,} to {end:,}, though none lasts over {MAX_STEPS:,} steps"
@@ -154,6 +154,6 @@ def _read_steps(file: gzip.GzipFile, columns: list[NDArray[Any]], start: int, en
     size = (end - start) * FRAME[0] * FRAME[1]
     if len(data := file.read(size)) < size:
         raise ValueError("it holds fewer frames than it declares")
-    return Steps(
+    return BufferRows(
         np.frombuffer(data, np.uint8).reshape(-1, *FRAME), *(column[start:end] for column in columns)
     )

@@ -21,8 +21,8 @@ from stitchrl.data.readers import (
     hdf5,
     minari,
     minari_atari,
-    ours,
     pickles,
+    saved,
     unplugged,
 )
 from stitchrl.data.readers.build import build
@@ -147,13 +147,13 @@ def _read(path: Path, options: Options) -> Rows | Steps | None:
     if path.is_dir():
         if (path / MAIN_FILE).exists():
             with hdf5.File(path / MAIN_FILE) as file:
-                if data := ours.read(file):
+                if data := saved.read(file):
                     return data
         return minari_atari.load(path, options) or minari.read(path, options)
     if h5py.is_hdf5(path):
         with hdf5.File(path) as file:
             if "episode_0" in file:  # Minari's file without its folder
-                return ours.read(file) or minari.read_hdf5(file, dict(file.attrs), options)
+                return saved.read(file) or minari.read_hdf5(file, dict(file.attrs), options)
             return d3rlpy.read(file, options) if d3rlpy.recognises(file) else arrays.read_hdf5(file, options)
     with path.open("rb") as file:
         start = file.read(4)

@@ -1,7 +1,6 @@
 """Minari datasets, in HDF5, Arrow or Parquet. Nothing that their metadata names is imported."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ from stitchrl.data.readers import actions, hdf5, images, roles
 from stitchrl.data.readers.encoding import UNNAMED
 from stitchrl.data.readers.memory import Budget
 from stitchrl.data.readers.rows import Rows, concatenate, last_rows
-from stitchrl.data.storage.saved import MAIN_FILE, METADATA
+from stitchrl.data.storage.saved import MAIN_FILE, METADATA, minari_root
 from stitchrl.envs import catalog
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Environment
@@ -30,8 +29,7 @@ Read = Callable[[int, Key], Any]  # one episode's array, or None if it has none
 
 def folder_of_id(name: str) -> Path | None:
     """Where Minari keeps the dataset with this id, if it is one."""
-    root = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
-    return root / match[1] if (match := ID.fullmatch(name)) else None
+    return minari_root() / match[1] if (match := ID.fullmatch(name)) else None
 
 
 def data_folder(path: Path) -> Path | None:

@@ -19,8 +19,9 @@ USUAL = {
     "timeout": "timeout time_out truncated truncation",
     "done": "done is_done",
     "not_done": "not_done",
+    "starts": "episode_start is_first is_start new_episode",
     "action_masks": "action_mask infos/action_mask",
-    "action_probs": "action_prob propensity",
+    "action_probs": "action_prob propensity propensity_score pscore",
     "action_log_probs": "action_logp action_log_prob infos/action_log_prob",
 }
 FLAGS = ("terminal", "timeout", "done")
@@ -46,6 +47,8 @@ def assign(columns: Sequence[str], options: Options, source: str) -> Roles:
             chosen = [] if role in ("time", "reward") else roles.get("observations", [])
             roles[role] = usual(role, [name for name in columns if name not in taken and name not in chosen])
             taken.update(roles[role])
+    if roles.get("episode"):  # then "episode_start" may well be a date
+        del roles["starts"]
     for role, names in roles.items():
         if len(names) > 1 and role not in SEVERAL:
             raise StitchError(

@@ -1,7 +1,6 @@
-"""TFRecord files of `tf.Example`s, read without TensorFlow or protobuf."""
+"""TFRecord files of `tf.Example`s, read without TensorFlow."""
 
 import gzip
-import struct
 import zlib
 from collections.abc import Iterator
 from functools import cache
@@ -12,20 +11,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitchrl.data.readers.memory import Budget
+from stitchrl.errors import require
 
 Example = dict[str, list[bytes] | NDArray[Any]]
 
-BYTES_LIST, FLOAT_LIST = 1, 2  # a Feature's fields. The third is a list of integers
+# Each message's fields, which are numbered from 1. On the wire, a map is a list of entries.
+SCHEMA = {
+    "Example": {"features": "Features"},
+    "Features": {"feature": "Entry*"},
+    "Entry": {"key": "string", "value": "Feature"},
+    "Feature": {"bytes": "BytesList", "float32": "FloatList", "int64": "Int64List"},
+    "BytesList": {"value": "bytes*"},
+    "FloatList": {"value": "float*"},
+    "Int64List": {"value": "int64*"},
+}
 
 
 def recognises(path: Path) -> bool:
-    """A record opens with its length, and a checksum of that."""
+    """A record opens with a length of 8 bytes and a checksum of 4, and an example with its first field's tag."""
     try:
         with _open(path) as file:
-            head = file.read(12)
+            head = file.read(13)
     except gzip.BadGzipFile, EOFError, zlib.error:
         return False
-    return head[8:] == _checksum(head[:8])
+    return head[4:8] == bytes(4) and head[12:] == b"\n"
 
 
 def examples(path: Path) -> Iterator[Example]:
@@ -34,13 +43,14 @@ def examples(path: Path) -> Iterator[Example]:
             if head[8:] != _checksum(head[:8]):
                 raise ValueError("a record's length fails its checksum")
             Budget(path).take(size := int.from_bytes(head[:8], "little"))
-            record, checksum = file.read(size), file.read(4)
-            if len(checksum) < 4:
-                raise ValueError("it ends inside a record")
-            # Gzip has a checksum of its own, which takes a hundredth of the time.
-            if not isinstance(file, gzip.GzipFile) and checksum != _checksum(record):
+            record = file.read(size)
+            if file.read(4) != _checksum(record):
                 raise ValueError("a record fails its checksum")
-            yield _example(memoryview(record))
+            yield {
+                entry.key: list(values.value) if kind.name == "bytes" else np.array(values.value, kind.name)
+                for entry in _example_class().FromString(record).features.feature
+                for kind, values in entry.value.ListFields()
+            }
 
 
 def _open(path: Path) -> Any:
@@ -49,72 +59,23 @@ def _open(path: Path) -> Any:
     return gzip.open(path) if is_gzipped else path.open("rb")
 
 
-def _example(record: memoryview) -> Example:
-    example: Example = {}
-    for _, features in _fields(record):
-        for _, entry in _fields(features):
-            pair = dict(_fields(entry))
-            for kind, values in _fields(pair.get(2, b"")):
-                example[bytes(pair[1]).decode()] = _values(kind, [value for _, value in _fields(values)])
-    return example
-
-
-def _values(kind: int, items: list[Any]) -> list[bytes] | NDArray[Any]:
-    """Numbers come one to a field, or packed together. End to end, both read the same."""
-    if kind == BYTES_LIST:
-        return list(map(bytes, items))
-    data = memoryview(b"".join(items))
-    if kind == FLOAT_LIST:
-        return np.frombuffer(data, "<f4")
-    numbers, place = [], 0
-    while place < len(data):
-        number, place = _varint(data, place)
-        numbers.append(number)
-    return np.array(numbers, dtype=np.uint64).view(np.int64)
-
-
-def _fields(message: Any) -> Iterator[tuple[int, memoryview]]:
-    """The number and the bytes of each field of a protocol buffer."""
-    place = 0
-    while place < len(message):
-        tag, start = _varint(message, place)
-        match tag & 7:
-            case 0:
-                place = _varint(message, start)[1]
-            case 2:
-                size, start = _varint(message, start)
-                place = start + size
-            case 5:
-                place = start + 4
-            case _:
-                raise ValueError("a record is not a tf.Example")
-        if place > len(message):
-            raise ValueError("a field runs past the end of its record")
-        yield tag >> 3, message[start:place]
-
-
-def _varint(data: memoryview, start: int) -> tuple[int, int]:
-    """-> the number, and the place after it."""
-    number = 0
-    for index, byte in enumerate(data[start : start + 10]):
-        number |= (byte & 127) << 7 * index
-        if byte < 128:
-            return number, start + index + 1
-    raise ValueError("a record is not a tf.Example")
+@cache
+def _example_class() -> Any:
+    file = require("google.protobuf.descriptor_pb2", "atari").FileDescriptorProto(name="tf", syntax="proto3")
+    for name, fields in SCHEMA.items():
+        message = file.message_type.add(name=name)
+        for number, (field, kind) in enumerate(fields.items(), 1):
+            label, kind = "LABEL_REPEATED" if kind.endswith("*") else "LABEL_OPTIONAL", kind.rstrip("*")
+            typed = (
+                {"type": "TYPE_MESSAGE", "type_name": kind}
+                if kind in SCHEMA
+                else {"type": f"TYPE_{kind.upper()}"}
+            )
+            message.field.add(name=field, number=number, label=label, **typed)
+    return require("google.protobuf.message_factory", "atari").GetMessages([file])["Example"]
 
 
 def _checksum(data: bytes) -> bytes:
     """CRC-32C, rotated and offset as TFRecord stores it."""
-    table, crc = _crc_table(), 0xFFFFFFFF
-    for byte in data:
-        crc = table[(crc ^ byte) & 255] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-@cache
-def _crc_table() -> list[int]:
-    table = np.arange(256)
-    for _ in range(8):
-        table = (table >> 1) ^ (table & 1) * 0x82F63B78
-    return table.tolist()
+    crc: int = require("google_crc32c", "atari").value(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")

@@ -15,15 +15,11 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Source
 from stitchrl.data.readers.damage import reading
+from stitchrl.data.storage import cache
 from stitchrl.envs import atari
 from stitchrl.errors import StitchError
 
 VERSION = (1, 1)  # raise it when a reader's results change, so that earlier conversions are not reused
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stitchrl"
-    return Path(os.environ.get("STITCHRL_CACHE") or usual).expanduser() / "frames"
 
 
 def choose_game(source: Path, names: Sequence[str], options: Options) -> str:
@@ -46,7 +42,8 @@ def converted(source: Path, kind: str, game: str, files: Sequence[Path], games: 
     """The frame store of `files`. The generator `games` runs only if they are new, or have changed."""
     name = f"{game}-{_hash([str(file.resolve()) for file in files])}"
     state = _state(files)
-    path = cache_folder() / f"{name}-{state}"
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stitchrl" / "frames"
+    path = cache.folder("frames", earlier=usual) / f"{name}-{state}"
 
     def checked() -> Iterator[Dataset]:
         with reading(source):
@@ -59,9 +56,8 @@ def converted(source: Path, kind: str, game: str, files: Sequence[Path], games: 
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_name(f".{name}.lock")):
                 if not frame_store.recognises(path):  # or another process has just made it
-                    # Conversions of the files as they once were, and any that a kill cut short.
-                    for old in (*path.parent.glob(f"{name}-*"), *path.parent.glob(f".{name}-*.partial")):
-                        shutil.rmtree(old)
+                    for old in filter(frame_store.recognises, path.parent.glob(f"{name}-*")):
+                        shutil.rmtree(old)  # of the files as they once were
                     stderr.print(f"Converting {source} to {path}, once. STITCHRL_CACHE sets the place.")
                     frame_store.write(path, checked(), converted_from=kind)
         except OSError as error:

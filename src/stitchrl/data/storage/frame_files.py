@@ -1,8 +1,6 @@
 """The files of a frame store: a header, and one raw little-endian file for each column."""
 
 import math
-import os
-import shutil
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -16,7 +14,9 @@ from pydantic import JsonValue, PositiveInt
 from stitchrl.data.origin import Finding
 from stitchrl.data.steps import EXTRAS, PER_STEP, Steps
 from stitchrl.data.storage.frames import pieces
+from stitchrl.data.storage.saved import is_vacant
 from stitchrl.errors import StitchError
+from stitchrl.files import atomic, remove_leftovers
 from stitchrl.spaces import Record, Task
 
 FORMAT_VERSION = 2
@@ -25,7 +25,7 @@ HEADER = "frames.json"
 OPTIONAL = ("action_masks", *EXTRAS, "earlier_rewards")
 
 
-class Header(Record):
+class FrameStoreHeader(Record):
     format_version: int = FORMAT_VERSION
     task: Task
     steps: PositiveInt
@@ -52,21 +52,12 @@ def write(
     converted_from: str | None = None,
 ) -> None:
     """Write datasets of one task end to end, holding one at a time. The folder appears once it is whole."""
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+    if not is_vacant(path):
         raise StitchError(f"{path} exists, and a frame store replaces nothing. Choose another path.")
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.mkdir(parents=True, exist_ok=True)
+    remove_leftovers(path)
+    with atomic(path) as partial:
+        partial.mkdir()
         _fill(partial, parts, recipe or {}, converted_from)
-        for entry in partial.iterdir():
-            with entry.open("rb+") as file:
-                os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise StitchError(f"The frame store {path} cannot be written: {error.strerror or error}.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def layout(task: Task, optional: list[str]) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -118,7 +109,7 @@ def _fill(
             findings |= dict.fromkeys(part.source.findings)
     if outline is None:
         raise StitchError("There are no steps to store.")
-    header = Header(
+    header = FrameStoreHeader(
         **outline,
         steps=steps,
         episodes=episodes,
@@ -127,7 +118,7 @@ def _fill(
         other_rows=+other_rows,
         findings=list(findings),
     )
-    (folder / HEADER).write_text(header.model_dump_json(indent=2) + "\n")
+    (folder / HEADER).write_text(header.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
 def _column(part: Steps, name: str) -> NDArray[Any]:

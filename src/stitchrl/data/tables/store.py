@@ -107,7 +107,7 @@ class Store:
             return parser.arrays(column, getattr(earlier[0].dtype, "shape", None) if earlier else None)
         if role == "time":
             return parser.times(column)
-        if role in roles.FLAGS:
+        if role in (*roles.FLAGS, "starts"):
             return parser.flags(column)
         values = parser.numbers(column)
         return values.cast(pl.Float32) if values.dtype.is_float() else values

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stitchrl.data.origin import Origin, Places
 from stitchrl.data.readers import hdf5
 from stitchrl.data.steps import EXTRAS, Steps
-from stitchrl.data.storage.saved import FORMAT_VERSION, HEADER, Header, action_arrays, action_numbers
+from stitchrl.data.storage.saved import FORMAT_VERSION, HEADER, DatasetHeader, action_layout, action_numbers
 from stitchrl.envs import catalog
 from stitchrl.errors import check_version
 
@@ -20,7 +20,7 @@ def read(file: hdf5.File) -> Steps | None:
         return None
     fields = json.loads(file.attrs[HEADER])
     check_version(file.filename, fields, FORMAT_VERSION)
-    header = Header.model_validate(fields)
+    header = DatasetHeader.model_validate(fields)
     if len(file) > header.episodes:
         return None
 
@@ -34,17 +34,22 @@ def read(file: hdf5.File) -> Steps | None:
         return without_last(pieces(f"infos/{name}")) if f"episode_0/infos/{name}" in file else None
 
     task, observations, rewards = header.task, pieces("observations"), pieces("rewards")
-    masks, blocks = info("action_mask"), []
-    for name, (space, _) in action_arrays(task.actions).items():
-        block = np.concatenate(pieces(name))
-        if space.kind == "discrete":
-            if not np.isin(block, numbers := action_numbers(space)).all():
-                raise ValueError("its actions do not fit its header")
-            block, masks = np.searchsorted(numbers, block), None if masks is None else masks[:, numbers] == 1
-        blocks.append(block)
-    actions = blocks[0]
-    if len(blocks) > 1:
-        actions = np.hstack([block.reshape(len(block), -1) for block in blocks], dtype=np.float32)
+    masks, blocks = info("action_mask"), {}
+    for path, parts in action_layout(task.actions)[1].items():
+        array = np.concatenate(pieces(path))
+        for part, block in zip(parts, array.T if len(parts) > 1 else [array], strict=True):
+            if part.space.kind == "discrete":
+                if not np.isin(block, numbers := action_numbers(part.space)).all():
+                    raise ValueError("its actions do not fit its header")
+                block, masks = (
+                    np.searchsorted(numbers, block),
+                    None if masks is None else masks[:, numbers] == 1,
+                )
+            blocks[part.name] = block
+    if task.actions.kind == "mixed":
+        flat = [blocks[part.name].reshape(len(array), -1) for part in task.actions.parts]
+        blocks[""] = np.hstack(flat, dtype=np.float32)
+    actions = blocks[""]
     fits = [(len(r) + 1, *task.observations.shape) for r in rewards] == [o.shape for o in observations]
     if not fits or len(actions) != sum(map(len, rewards)):
         raise ValueError("its arrays do not fit its header")
