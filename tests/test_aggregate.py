@@ -5,7 +5,6 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from atari_files import PAPER_GAMES
-from scipy.stats import trim_mean
 
 from stitchrl import StitchError
 from stitchrl.envs.atari import REFERENCE_SCORES
@@ -50,10 +49,13 @@ def test_table_5_against_exact_arithmetic(column):
     assert ours == pytest.approx((sum(exact) / 20, sum(exact[5:15]) / 10), abs=1e-3)
 
 
-@pytest.mark.parametrize("shape", [(1,), (3,), (4,), (7,), (3, 20)])
-def test_iqm_is_scipys_trimmed_mean(shape):
-    scores = np.random.default_rng(0).normal(size=shape)
-    assert iqm(scores) == pytest.approx(trim_mean(scores, 0.25, axis=None))
+def test_the_iqm_rounds_its_quarters_down():
+    assert [iqm(scores) for scores in ([5], [0, 1, 8], [[90, 1], [2, -9]], [0, 1, 2, 3, 4, 10, 99])] == [
+        5,
+        3,
+        1.5,
+        4,
+    ]
 
 
 def test_a_missing_score_is_refused():

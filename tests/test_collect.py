@@ -1,5 +1,7 @@
 import shutil
 import signal
+import subprocess
+import sys
 
 import gymnasium
 import minari
@@ -171,3 +173,54 @@ def test_mistakes_are_named_and_leave_nothing_behind(arguments, message, tmp_pat
     with pytest.raises(StitchError, match=message):
         stitchrl.collect(lambda: Valve("discrete"), tmp_path / "log", **arguments)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("checkpoint", [True, False])
+def test_a_run_with_the_staging_folders_name_is_left_alone(checkpoint, tmp_path):
+    run = tmp_path / "z.unfinished"
+    stitchrl.train(valve_log("discrete"), "bc", steps=2, out=run, hidden=8)
+    if not checkpoint:
+        (run / "checkpoint.safetensors").unlink()
+    before = {file: file.read_bytes() for file in run.iterdir()}
+    with pytest.raises(StitchError, match=r"z\.unfinished holds something that `collect` did not make"):
+        stitchrl.collect(valve_id("discrete"), tmp_path / "z", quality="random", steps=9)
+    assert {file: file.read_bytes() for file in run.iterdir()} == before
+
+
+def test_a_file_put_into_the_staging_folder_stays(tmp_path):
+    notes = tmp_path / "z.unfinished/notes.txt"
+    stitchrl.collect(valve_id("discrete"), tmp_path / "z", policy=lambda _: notes.write_text("mine"), steps=3)
+    assert list(notes.parent.iterdir()) == [notes]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resource limits")
+def test_a_full_disk_and_a_kill_leave_nothing_behind(tmp_path):
+    """Each blow falls in a fork, so that PyTorch is imported once."""
+    script = """
+import os, resource, signal, stitchrl
+from stitchrl.cli import main
+stitchrl.collect
+def collect(blow):
+    if not (child := os.fork()):
+        blow()
+        main("collect Pendulum-v1 --out log --quality random --steps 3000".split())
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+def kill():
+    sync = os.fsync
+    os.fsync = lambda file: os.kill(os.getpid(), 9) if os.fstat(file).st_size > 5000 else sync(file)
+collect(kill)
+collect(lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)))
+collect(kill)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["-9", "2", "-9"], done.stderr
+    assert "Free some space" in done.stderr and "Traceback" not in done.stderr
+    resumed = stitchrl.collect("Pendulum-v1", tmp_path / "log", quality="random", steps=3000)
+    assert resumed.fingerprint == stitchrl.collect("Pendulum-v1", quality="random", steps=3000).fingerprint
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [
+        "data",
+        "log",
+        "main_data.hdf5",
+        "metadata.json",
+    ]

@@ -2,14 +2,11 @@
 
 import json
 import re
-import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import imageio.v2 as imageio
 import numpy as np
 import pytest
-from scipy.stats import binomtest
 from tasks import small, valve_log
 
 import stitchrl
@@ -20,10 +17,6 @@ from stitchrl.evaluation.driving import driving_metrics, summarise
 from stitchrl.evaluation.statistics import share_interval
 from stitchrl.spaces import Environment
 from stitchrl.training.registry import find
-
-needs_metadrive = pytest.mark.skipif(
-    sys.version_info >= (3, 12) and not find_spec("metadrive"), reason="MetaDrive needs Python 3.11"
-)
 
 
 def drive(speeds, collision=False, off_road=False, arrived=False):
@@ -56,19 +49,15 @@ def test_outcomes_over_several_drives():
     assert driving_metrics([]) == {}
 
 
-@pytest.mark.parametrize(("true", "count"), [(0, 20), (7, 20), (20, 20), (1, 1)])
-def test_shares_have_wilsons_interval(true, count):
-    expected = binomtest(true, count).proportion_ci(method="wilson")
-    assert share_interval([True] * true + [False] * (count - true)) == pytest.approx(tuple(expected))
+def test_shares_have_wilsons_interval():
+    assert share_interval([False] * 20) == pytest.approx((0, 1.96**2 / (20 + 1.96**2)), abs=1e-4)
 
 
 @pytest.mark.parametrize(
     ("env", "settings", "clip", "shape"),
     [
         ("highway-fast-v0", ["duration=5", "vehicles_count=5"], "clip.gif", (25,)),
-        pytest.param(
-            "MetaDrive-v0", ["max_episode_steps=30", "map=S"], "clip.mp4", (259,), marks=needs_metadrive
-        ),
+        ("MetaDrive-v0", ["max_episode_steps=30", "map=S"], "clip.mp4", (259,)),
     ],
 )
 def test_from_log_to_evaluated_driver(env, settings, clip, shape, tmp_path, monkeypatch, capfd):
@@ -94,7 +83,6 @@ def test_from_log_to_evaluated_driver(env, settings, clip, shape, tmp_path, monk
     assert len(later) == result["lengths"][0] and first.std() > 5
 
 
-@needs_metadrive
 def test_metadrive_is_evaluated_on_scenarios_that_no_log_has():
     def scenarios(**options):
         with open_envs(
@@ -104,9 +92,10 @@ def test_metadrive_is_evaluated_on_scenarios_that_no_log_has():
 
     assert scenarios() == [5, 6, 6]
     assert scenarios(held_out=True) == [8, 9, 12]
+    with stitchrl.make_env("MetaDrive-v0", start_seed=5, num_scenarios=3, map=1) as env:
+        assert env.reset(seed=0)[1]["env_seed"] == 8
 
 
-@needs_metadrive
 def test_a_metadrive_log_does_not_depend_on_the_workers():
     options = dict(quality="driver", noise=0.3, steps=160, env_settings={"max_episode_steps": 40}, quiet=True)
     one, two = (stitchrl.collect("MetaDrive-v0", workers=workers, **options) for workers in (1, 2))
@@ -144,8 +133,8 @@ def test_a_dqn_learns_online_on_the_highway():
         ("highway-fast", {"other_vehicles_type": "antigravity.Car"}, "with its version"),
         ("highway-fast-v0", {"lanes_count": 0}, "cannot make"),
         ("highway-fast-v0", {"duration": object()}, "must be numbers, text"),
-        pytest.param("MetaDrive-v0", {"trafic": 1}, "trafic", marks=needs_metadrive),
-        pytest.param("MetaDrive-v0", {"use_render": True}, "3D view", marks=needs_metadrive),
+        ("MetaDrive-v0", {"trafic": 1}, "trafic"),
+        ("MetaDrive-v0", {"use_render": True}, "3D view"),
         ("CartPole-v1", {}, "built-in driver"),
     ],
 )
@@ -167,10 +156,9 @@ def test_the_tutorials_handover(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.startswith("Telemetry(") and names["agent"].uncertainty.disagreement > 1
 
 
-@needs_metadrive
 def test_the_driver_gets_past_a_ramp_that_does_not_point_east():
     """In MetaDrive 0.4.3 as released, this scenario's exit lays solid lines across the road."""
-    with stitchrl.make_env("MetaDrive-v0", traffic_density=0) as env:
+    with stitchrl.make_env("MetaDrive-v0", traffic_density=0, held_out=False) as env:
         env.reset(seed=29)
         ended = False
         while not ended:

@@ -138,6 +138,7 @@ def test_additions_run_alone_and_failures_stop_nothing(file, capsys):
     with pytest.raises(SystemExit, match="1"):
         main(["study", str(file), "--workers", "1"])
     printed, said = capsys.readouterr()
+    printed = re.sub(" +", " ", printed)
     assert "| iql | 1 | 1 of 1 failed | 1 of 1 failed | – | – | – |" in printed
     assert re.search(r"\| DT, target\\_return=-99 \| 2 \| -?\d", printed)
     assert "14 runs, of which 8 are finished" in said and "Traceback" not in said

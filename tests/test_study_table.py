@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 import numpy as np
 import pytest
@@ -30,6 +31,10 @@ def results(row, scored=True, **logs):
     ]
 
 
+def squeezed(text):
+    return re.sub("--+", "--", re.sub(" +", " ", text))
+
+
 def test_the_bootstrap_redraws_runs_within_each_task():
     assert bootstrap([[0, 100]] * 3) == ((50, (50, 50)), (50, (50, 50)))  # tasks are never redrawn
     # Redrawing whole runs would always give 50. Apart, all four draws are 0 one time in 16.
@@ -56,15 +61,16 @@ def test_probability_of_improvement():
 def test_a_worked_table_from_the_file_alone(tmp_path):
     write_results(tmp_path, results("BC", a=[10, 10], b=[30, 30]) + results("EDT", a=[20, 40], b=[50, 90]))
     table = study_table(tmp_path / "results.jsonl")
-    assert table.markdown().splitlines()[:4] == [
+    assert squeezed(table.markdown()).splitlines()[:4] == [
         "| Method | Seeds | a | b | Mean | IQM | P(> BC) |",
-        "|---|--:|--:|--:|--:|--:|--:|",
+        "|:--|--:|--:|--:|--:|--:|--:|",
         "| BC | 2 | 10.0 ± 0.0 | 30.0 ± 0.0 | 20.0 [20.0, 20.0] | 20.0 [20.0, 20.0] | – |",
         "| EDT | 2 | 30.0 ± 14.1 | 70.0 ± 28.3 | 50.0 [35.0, 65.0] | 45.0 [35.0, 65.0] | 1.00 [1.00, 1.00] |",
     ]
     line = list(csv.DictReader(io.StringIO(table.csv())))[1]
     assert [float(line[key]) for key in ("b", "b seeds", "iqm", "mean low")] == [70, 2, 45, 35]
-    assert r"EDT & 2 & 30.0 $\pm$ 14.1 & " in table.latex()
+    assert r"EDT & 2 & 30.0 $\pm$ 14.1 & " in squeezed(table.latex())
+    assert re.findall(r"\\(\w+rule|hline)", table.latex()) == ["toprule", "midrule", "bottomrule"]
     part = study_table(tmp_path, logs=["b"], rows=["EDT", "BC"])
     assert [(row.label, row.mean.value) for row in part.rows] == [("EDT", 70), ("BC", 30)]
     assert part.rows[1].improvement.value == 0
@@ -92,8 +98,10 @@ def test_labels_stay_text():
     table = study_table(
         results("=1+1|<b>\n[x](y) \\input{z} 5% a_b", **{"@log": [-1.0]}) + results("[1]", a=[1])
     )
-    assert r"| =1+1\|\<b> [x]\(y) \\input{z} 5% a\_b |" in table.markdown()
-    assert r"\textbackslash{}input\{z\} 5\% a\_b &" in table.latex() and "\n{}[1] &" in table.latex()
+    assert r"| =1+1\|\<b> [x]\(y) \\input{z} 5% a\_b |" in squeezed(table.markdown())
+    assert r"\textbackslash{}input\{z\} 5\% a\_b &" in squeezed(table.latex()) and "\n {}[1] &" in squeezed(
+        table.latex()
+    )
     head, line, _ = csv.reader(io.StringIO(table.csv()))
     assert (head[1], line[0][:5], line[1]) == ("'@log", "'=1+1", "-1.0")
 

@@ -6,6 +6,7 @@ from stitchrl.cli.options import (
     print_json,
     simulator_settings,
 )
+from stitchrl.console import show
 
 
 def evaluate(
@@ -59,4 +60,4 @@ def evaluate(
     if json:
         print_json(result.as_dict())
     else:
-        print(result)
+        show(result)

@@ -2,9 +2,8 @@
 
 import hashlib
 import os
-import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +19,17 @@ from stitchrl.collection.online import (
 )
 from stitchrl.collection.players import Behaviour, NoisyPlayer
 from stitchrl.collection.recording import Recording, task_of
+from stitchrl.collection.staging import HISTORY, earlier_recipe, staging_folder
 from stitchrl.console import progress_bar, stderr
 from stitchrl.data.dataset import Dataset
-from stitchrl.data.load import load
 from stitchrl.device import seeded
-from stitchrl.envs.fleet import Fleet, MakeEnv
-from stitchrl.envs.make import open_envs, step_limit
+from stitchrl.envs.batch import EnvBatch
+from stitchrl.envs.make import EnvSource, open_envs
 from stitchrl.envs.play import play
 from stitchrl.envs.simulators import is_driving
 from stitchrl.errors import StitchError, check_at_least, choices
 from stitchrl.policy.policy import Policy, load_policy
-from stitchrl.runs.folder import open_run, read_run
 from stitchrl.settings import parse
-from stitchrl.training.checkpoint import checkpoints
 from stitchrl.training.loop import Loop, SaveTimer, deferred_interrupt
 
 QUALITIES = ("random", "medium-replay", "medium", "expert", "driver")
@@ -40,7 +37,7 @@ PARALLEL = 16  # episodes that a policy plays at once
 
 
 def collect(
-    env: str | MakeEnv,
+    env: EnvSource,
     out: str | os.PathLike[str] | None = None,
     *,
     quality: str | None = None,
@@ -57,7 +54,7 @@ def collect(
     """Make a log of exactly `steps` steps.
 
     Args:
-        env: A Gymnasium id, or a function that makes an environment.
+        env: A Gymnasium id, environment or vector environment, or a function that makes one.
         out: A folder to save the log in as it grows. The same call again resumes there.
         quality: "random"; "medium-replay" (the default), all that an online DQN or SAC sees while it learns;
             "expert", that learner's play after `learner_steps`; "medium", its play a third of the way there;
@@ -106,21 +103,27 @@ def collect(
             "noise": float(noise),
         }
         if learns:
+            if task.actions.kind == "mixed":
+                raise StitchError(
+                    f"No online learner takes the actions {envs.about.action_space}. Use --quality random, or "
+                    "--policy with --noise."
+                )
             kind = OnlineDQNSettings if task.actions.kind == "discrete" else OnlineSACSettings
             length = steps if quality == "medium-replay" else learner_steps
             learner_settings: Any = parse(kind, settings | {"steps": length}, "the online learner")
             # A setting that an earlier log's learner did not yet have does not make this another log.
-            begun = read_run(_work_folder(path)) if path else None
-            known = (begun["identity"] if begun else _saved_recipe(path)).get("learner")
+            known = earlier_recipe(path).get("learner") if path else None
             named = {*known, *settings} if isinstance(known, dict) else None
             recipe["learner"] = learner_settings.model_dump(mode="json", include=named)
 
         repeatable = environment is not None and not callable(behaviour)
-        work = stack.enter_context(_staging_folder(path, recipe, repeatable))
-        log = Recording(task, steps, recipe, path)
+        work = stack.enter_context(staging_folder(path, recipe, repeatable))
+        log = Recording(task, envs.about, steps, recipe, path)
         if learns and log.room:
             history = (
-                log if quality == "medium-replay" else Recording(task, length, {}, work and work / "history")
+                log
+                if quality == "medium-replay"
+                else Recording(task, envs.about, length, {}, work and work / HISTORY)
             )
             loop = Loop(work, quiet=quiet)
             learner_seed = log_seed if history is log else learner_seed
@@ -164,42 +167,8 @@ def _name(behaviour: Behaviour) -> str:
     return f"{behaviour.origin.algo} policy {digest.hexdigest()[:16]}"
 
 
-def _work_folder(path: Path) -> Path:
-    return path.with_name(f"{path.name}.unfinished")
-
-
-def _saved_recipe(path: Path | None) -> dict[str, Any]:
-    return load(path).recipe if path and (path / "data").is_dir() else {}
-
-
-@contextmanager
-def _staging_folder(path: Path | None, recipe: dict[str, Any], repeatable: bool) -> Iterator[Path | None]:
-    """Check that `path` is free or holds this very log, and yield a folder that lasts until the log is whole."""
-    if path is None:
-        yield None
-        return
-    if path.is_file() or (path.exists() and any(path.iterdir())):
-        earlier = _saved_recipe(path)
-        if changed := [key for key in recipe if earlier.get(key) != recipe[key]]:
-            what = f"a log with another {changed[0]}" if earlier else "something that `collect` did not make"
-            raise StitchError(f"{path} holds {what}. Choose another --out.")
-        if not repeatable:
-            raise StitchError(f"{path} holds a log that a Python function shaped, so it cannot be resumed.")
-    work = _work_folder(path)
-    if not repeatable and read_run(work):
-        raise StitchError(f"{work} holds a learner that a Python function shaped, so it cannot be resumed.")
-    with open_run(work, identity=recipe, settings={"steps": recipe["steps"]}, notes={}):
-        try:
-            yield work
-        except BaseException:
-            if not checkpoints(work):
-                shutil.rmtree(work)
-            raise
-    shutil.rmtree(work)
-
-
 def _learn(
-    loop: Loop, stage: str, env: Fleet, history: Recording, settings: OnlineSettings, seed: int
+    loop: Loop, stage: str, env: EnvBatch, history: Recording, settings: OnlineSettings, seed: int
 ) -> Policy:
     if not history.episodes:  # a learner is of no use without the episodes that it learnt from
         loop.forget_later_stages()
@@ -209,7 +178,9 @@ def _learn(
     return learner.policy()
 
 
-def _record(log: Recording, envs: Fleet, behaviour: Behaviour, seed: int, noise: float, quiet: bool) -> None:
+def _record(
+    log: Recording, envs: EnvBatch, behaviour: Behaviour, seed: int, noise: float, quiet: bool
+) -> None:
     if not log.room:
         return
     timer = SaveTimer()
@@ -218,7 +189,7 @@ def _record(log: Recording, envs: Fleet, behaviour: Behaviour, seed: int, noise:
             while log.room and not interrupt.is_set():
                 have = len(log.episodes) % envs.count  # a round that was cut short is played again whole
                 first = seed + len(log.episodes) - have
-                seeds, limit = range(first, first + envs.count), min(step_limit(envs), log.length)
+                seeds, limit = range(first, first + envs.count), min(envs.step_limit(), log.length)
                 player = NoisyPlayer(behaviour, envs, seeds, noise)
                 for episode in play(envs, player, seeds, limit, record=True)[have:]:
                     log.add(episode)

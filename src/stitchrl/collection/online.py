@@ -12,8 +12,7 @@ from stitchrl.algos.sac import SAC, SACSettings
 from stitchrl.collection.players import NoisyPlayer
 from stitchrl.collection.recording import Recording
 from stitchrl.data.dataset import Dataset
-from stitchrl.envs.fleet import Fleet
-from stitchrl.envs.make import step_limit
+from stitchrl.envs.batch import EnvBatch
 from stitchrl.envs.play import play
 from stitchrl.policy.policy import Policy, Provenance
 from stitchrl.settings import Config, Fraction, Widths
@@ -58,7 +57,7 @@ class OnlineLearner(Learner):
     settings: OnlineSettings
     updates: Tensor
 
-    def __init__(self, env: Fleet, history: Recording, settings: OnlineSettings, seed: int) -> None:
+    def __init__(self, env: EnvBatch, history: Recording, settings: OnlineSettings, seed: int) -> None:
         self.env, self.history, self.seed = env, history, seed
         self.episodes = self.steps = 0  # in the replay
         warm_up = []
@@ -99,7 +98,7 @@ class OnlineLearner(Learner):
 
     def _next_episode(self, policy: Policy | None, noise: float) -> Dataset:
         if self.episodes == len(self.history.episodes):
-            seed, limit = self.seed + self.episodes, min(step_limit(self.env), self.history.room)
+            seed, limit = self.seed + self.episodes, min(self.env.step_limit(), self.history.room)
             player = NoisyPlayer(policy, self.env, [seed], noise, hold=True)
             self.history.add(*play(self.env, player, [seed], limit, record=True))
         episode = self.history.episodes[self.episodes]

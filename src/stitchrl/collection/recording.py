@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 from gymnasium.vector.utils import create_empty_array
 
 from stitchrl.data import combine
@@ -13,23 +13,33 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Places
+from stitchrl.data.readers import actions as logged_actions
 from stitchrl.data.readers import encoding
 from stitchrl.data.readers.rows import Rows
-from stitchrl.envs.fleet import Description
+from stitchrl.envs.actions import ActionMap, bounds, flatten, leaves
+from stitchrl.envs.batch import EnvInfo
 from stitchrl.envs.play import Rollout
 from stitchrl.errors import StitchError
-from stitchrl.spaces import Actions, ContinuousActions, DiscreteActions, Environment, Task
+from stitchrl.spaces import Environment, Task
 
 
-def task_of(env: Description, environment: Environment | None) -> Task:
+def task_of(env: EnvInfo, environment: Environment | None) -> Task:
     """A task with all of the environment's actions, where a log's has only those that were taken."""
-    space = env.action_space
-    if isinstance(space, Discrete):
-        actions: Actions = DiscreteActions(labels=tuple(range(space.start, space.start + space.n)))
-    elif isinstance(space, Box) and space.is_bounded():
-        actions = ContinuousActions(low=tuple(space.low.flat), high=tuple(space.high.flat))
-    else:
-        raise StitchError(f"Collecting needs Discrete or bounded Box actions, not {space}.")
+    parts, kinds = {}, {}
+    for name, space in leaves(env.action_space).items():
+        low, high = bounds(space)
+        if not np.isfinite([low, high]).all():
+            raise StitchError(f"Collecting draws random actions, so they need bounds. {space} has none.")
+        kinds[name] = not isinstance(space, Box)
+        parts[name] = (
+            np.minimum(np.add.outer(np.arange((high - low).max() + 1), low), high)
+            if kinds[name]
+            else np.stack([low, high]).astype(np.float32)
+        )
+    rows = max(map(len, parts.values()))  # of a log that takes every label and reaches every bound
+    actions, _ = logged_actions.encode(
+        {name: part[np.arange(rows) % len(part)] for name, part in parts.items()}, dict(kinds)
+    )
     blank = create_empty_array(env.observation_space, 1)
     sample = Rows(
         places=Places.count("the environment", 1),
@@ -45,8 +55,11 @@ def task_of(env: Description, environment: Environment | None) -> Task:
 class Recording:
     """Whole episodes up to `length` steps in all. It starts from those already saved at `path`."""
 
-    def __init__(self, task: Task, length: int, recipe: dict[str, Any], path: Path | None) -> None:
+    def __init__(
+        self, task: Task, env: EnvInfo, length: int, recipe: dict[str, Any], path: Path | None
+    ) -> None:
         self.task, self.length, self.recipe, self.path = task, length, recipe, path
+        self._actions = ActionMap(task.actions, env.action_space)
         self.episodes: list[Dataset] = []
         if path and (path / "data").exists():
             saved = self._with_all_actions(load(path))
@@ -62,7 +75,8 @@ class Recording:
         if not (steps := min(len(played.rewards), self.room)):
             return
         observations = self.task.observations.encode(played.observations[: steps + 1])
-        actions = self.task.actions.encode(np.array(played.actions[:steps]))
+        taken = np.stack([flatten(self._actions.space, action) for action in played.actions[:steps]])
+        actions = self.task.actions.encode(self._actions.to_policy(taken))
         masks = np.array(played.masks[:steps]) if played.masked else None
         if masks is not None and not masks[np.arange(steps), actions.tolist()].all():
             raise StitchError(
@@ -93,7 +107,7 @@ class Recording:
 
     def _with_all_actions(self, data: Dataset) -> Dataset:
         space, taken, masks = self.task.actions, data.task.actions, None
-        if data.action_masks is not None:
+        if data.action_masks is not None and space.kind == "discrete" and taken.kind == "discrete":
             masks = np.zeros((data.steps, space.size), dtype=bool)
             masks[:, space.encode(taken.decode(np.arange(taken.size))).tolist()] = data.action_masks
         actions = space.encode(taken.decode(data.actions))

@@ -29,26 +29,33 @@ class Traits:
     action_space: Any = None
 
 
+def plain_id(env_id: str) -> str:
+    """Without the "module:" prefix, which asks Gymnasium to import that module."""
+    return env_id.rpartition(":")[2]
+
+
 def describe(env_id: str) -> Environment:
     """The record of an environment id, with its reference returns where they are known."""
-    if env_id.startswith("Atari/"):
+    if (name := plain_id(env_id)).startswith("Atari/"):
         from stitchrl.envs import atari
 
-        if game := atari.game_of(env_id):
+        if game := atari.game_of(name):
             return atari.environment(game)
-    return Environment(id=env_id, reference_returns=REFERENCE_RETURNS.get(re.sub(r"-v\d+$", "", env_id)))
+    return Environment(id=env_id, reference_returns=REFERENCE_RETURNS.get(re.sub(r"-v\d+$", "", name)))
 
 
 def choose(given: str | Environment | None, logged: Environment | None) -> Environment | None:
     """The user's environment, else the log's. Naming the log's own keeps the settings that it recorded."""
-    if given is None or (logged and given == logged.id):
+    if given is None:
         return logged
+    if logged and isinstance(given, str) and plain_id(given) == plain_id(logged.id):
+        return logged.model_copy(update={"id": given})  # so the only prefix is the user's own
     return describe(given) if isinstance(given, str) else given
 
 
 def without_module(environment: Environment) -> Environment:
-    """An environment that a file names, without the "module:" prefix that Gymnasium would import."""
-    return environment.model_copy(update={"id": environment.id.rpartition(":")[2]})
+    """An environment that a file names, which must never choose a module to import."""
+    return environment.model_copy(update={"id": plain_id(environment.id)})
 
 
 def traits(environment: Environment) -> Traits:
@@ -68,15 +75,15 @@ def time_limit(environment: Environment) -> int | None:
     """The most steps that an episode can take."""
     import gymnasium
 
-    from stitchrl.envs.simulators import is_highway
+    from stitchrl.envs.simulators import package_of, register
 
     limit = environment.kwargs.get("max_episode_steps")
     if isinstance(limit, int):
         return limit
-    if is_highway(without_module(environment).id):  # which keeps its own time
+    if not register(environment.id) and package_of(environment.id):  # which is not installed
         return None
     try:
-        return gymnasium.spec(without_module(environment).id).max_episode_steps
+        return gymnasium.spec(plain_id(environment.id)).max_episode_steps
     except gymnasium.error.Error as error:
         raise StitchError(f"Gymnasium does not know the environment {environment.id!r}: {error}") from error
 
@@ -85,7 +92,7 @@ def spec_json(environment: Environment) -> str | None:
     """Gymnasium's own record of an environment, where it is registered and can be written down."""
     from stitchrl.envs.simulators import register
 
-    if (spec := register(without_module(environment).id)) is None or callable(spec.entry_point):
+    if (spec := register(environment.id)) is None or callable(spec.entry_point):
         return None
     kwargs: dict[str, Any] = spec.kwargs | environment.kwargs
     limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)

@@ -1,34 +1,40 @@
 """Gymnasium environments that fit a task."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
-import psutil
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TransformObservation
 from pydantic import ValidationError
 
-from stitchrl.envs.catalog import PADDED_ANT, choose, describe
-from stitchrl.envs.fleet import Fleet, MakeEnv, Workers
+from stitchrl.envs.actions import ActionMap
+from stitchrl.envs.batch import EnvBatch, LocalEnvs, Vector, VectorEnvs
+from stitchrl.envs.catalog import PADDED_ANT, choose, describe, plain_id
+from stitchrl.envs.remote import open_remote
 from stitchrl.envs.simulators import METADRIVE, Env, configure, is_driving, make, register
 from stitchrl.errors import StitchError, check_at_least
-from stitchrl.spaces import DiscreteActions, Environment, Task
+from stitchrl.spaces import Environment, Task
+from stitchrl.workers import usable_cores
 
 MOST_DEFAULT_WORKERS = 8
 
+type EnvSource = str | Env | Vector | Callable[[], Env | Vector]
+
 
 def make_env(env: str, *, render_mode: str | None = None, **settings: Any) -> Env:
-    """One environment as `collect` makes it. `settings` are its simulator's."""
-    return make(configure(describe(env), settings), **({"render_mode": render_mode} if render_mode else {}))
+    """One environment as `evaluate` makes it. `settings` are its simulator's."""
+    environment = configure(describe(env), settings)
+    return make(environment, **_overrides(environment, held_out=True, render_mode=render_mode))
 
 
 @contextmanager
 def open_envs(
-    env: str | MakeEnv | None,
+    env: EnvSource | None,
     count: int,
     task: Task | None = None,
     *,
@@ -36,50 +42,54 @@ def open_envs(
     workers: int | None = None,
     held_out: bool = False,
     render: bool = False,
-) -> Iterator[tuple[Environment | None, Fleet]]:
-    """Yield the environment's record, if it can have one, and up to `count` copies that fit `task`."""
+) -> Iterator[tuple[Environment | None, EnvBatch]]:
+    """Yield the environment's record, if it can have one, and up to `count` copies that fit `task`.
+
+    A vector has its own number of copies. An environment that is given as an object is not closed.
+    """
     check_at_least(0, workers=workers or 0)
     remembered, environment = task.environment if task else None, None
-    if callable(env):
-        if settings:
-            raise StitchError("Simulator settings go with an id. A function makes its environment by itself.")
-        factory = env
-    elif isinstance(env, str | None):
+    if isinstance(env, str | None):
         environment = configure(_resolve(env, remembered), settings)
-        overrides: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
         if workers is None and is_driving(environment.id):  # these cost far more than a policy
             workers = min(usable_cores(), MOST_DEFAULT_WORKERS)
-        if environment.id == METADRIVE:
+        if plain_id(environment.id) == METADRIVE:
             count = min(count, workers or 1)
-            overrides["held_out"] = environment.kwargs.get("held_out", held_out)
-        factory = partial(_make_as_registered, environment, register(environment.id), overrides)
-    else:
+        overrides = _overrides(environment, held_out, "rgb_array" if render else None)
+        env = partial(_make_as_registered, environment, register(environment.id), overrides)
+    elif settings:
         raise StitchError(
-            "Give an environment's id, or a function that makes one: several are played at once."
+            "Simulator settings go with an id. Give them to your own environment as you make it."
         )
 
     with ExitStack() as stack:
-        if workers:
-            fitted = partial(_make_fitted, factory, task)
-            yield environment, stack.enter_context(closing(Workers(fitted, count, workers)))
-            return
-        envs = [stack.enter_context(factory()) for _ in range(count)]
-        yield environment or _record(envs[0], remembered), Fleet([_fit_to_task(made, task) for made in envs])
+        envs: EnvBatch
+        if workers and callable(env):
+            envs = stack.enter_context(open_remote(partial(_make_in_worker, env, task), count, workers))
+        elif workers:
+            raise StitchError("Workers make their own environments. Give them an id or a function.")
+        else:
+            made = _checked(env() if callable(env) else env)
+            if callable(env):
+                stack.callback(made.close)
+            if isinstance(made, VectorEnv):
+                envs = VectorEnvs(made)
+            else:
+                more: list[Any] = [
+                    stack.enter_context(closing(env())) for _ in range(count - 1) if callable(env)
+                ]
+                envs = LocalEnvs([_padded(each, task) for each in [made, *more]])
+                environment = environment or _record(made, remembered)
+        if task:
+            envs.actions = ActionMap(task.actions, envs.about.action_space)
+        yield environment, envs
 
 
-def step_limit(envs: Fleet, longest_logged: int = 0) -> int:
-    """The environment's time limit. Without one, a bound that keeps a stuck policy from running for ever."""
-    return envs.about.time_limit or max(10_000, 10 * longest_logged)
-
-
-def first_action(space: gymnasium.Space[Any]) -> int:
-    """The action that the first entry of an environment's mask stands for."""
-    return int(space.start) if isinstance(space, gymnasium.spaces.Discrete) else 0
-
-
-def usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+def _overrides(environment: Environment, held_out: bool, render_mode: str | None) -> dict[str, Any]:
+    overrides: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
+    if plain_id(environment.id) == METADRIVE:
+        overrides["held_out"] = environment.kwargs.get("held_out", held_out)
+    return overrides
 
 
 def _resolve(env_id: str | None, remembered: Environment | None) -> Environment:
@@ -116,27 +126,25 @@ def _make_as_registered(environment: Environment, spec: EnvSpec | None, override
     return make(environment, **overrides)
 
 
-def _make_fitted(factory: MakeEnv, task: Task | None) -> Env:
-    return _fit_to_task(factory(), task)
+def _checked(env: object) -> Env | Vector:
+    if not isinstance(env, gymnasium.Env | VectorEnv):
+        raise StitchError(
+            "Give a Gymnasium id, environment or vector environment, or a function that makes one, not a "
+            f"{type(env).__name__}."
+        )
+    return env
 
 
-def _fit_to_task(env: Env, task: Task | None) -> Env:
-    """`env` as the task's policies expect it, or an error if its actions are of another kind or size."""
-    if task is None:
-        return env
-    space, actions = env.action_space, task.actions
-    if isinstance(actions, DiscreteActions):
-        fits = all(isinstance(label, int) and space.contains(label) for label in actions.labels)
-        ours = f"one of {list(actions.labels)}"
-    else:
-        fits = isinstance(space, gymnasium.spaces.Box) and np.prod(space.shape) == actions.size
-        ours = f"{actions.size} continuous value(s)"
-    if not fits:
-        raise StitchError(f"The policy answers with {ours}, but the environment's actions are {space}.")
+def _make_in_worker(factory: Callable[[], Env | Vector], task: Task | None) -> Env:
+    if isinstance(env := _checked(factory()), VectorEnv):
+        raise StitchError("A vector environment cannot be shared among workers. Use workers=0.")
+    return _padded(env, task)
 
+
+def _padded(env: Env, task: Task | None) -> Env:
     logged, given = PADDED_ANT
     is_ant = env.spec is not None and env.spec.name == "Ant"
-    if is_ant and task.observations.shape == (logged,) and env.observation_space.shape == (given,):
+    if is_ant and task and task.observations.shape == (logged,) and env.observation_space.shape == (given,):
         padded = gymnasium.spaces.Box(-np.inf, np.inf, (logged,), np.float64)
         return TransformObservation(env, lambda seen: np.pad(seen, (0, logged - given)), padded)
     return env

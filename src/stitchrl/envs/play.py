@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-from gymnasium.spaces import Box
-from numpy.typing import NDArray
+from gymnasium.spaces import Discrete
 
-from stitchrl.envs.fleet import Fleet
+from stitchrl.envs.actions import unflatten
+from stitchrl.envs.batch import EnvBatch
 from stitchrl.envs.telemetry import Telemetry
 from stitchrl.errors import StitchError
 
@@ -17,7 +17,8 @@ from stitchrl.errors import StitchError
 class Player(Protocol):
     """The part of `Agent` that playing needs."""
 
-    def act(self, observations: list[Any], rewards: list[float], *, masks: Any) -> NDArray[Any]: ...
+    def act(self, observations: list[Any], rewards: list[float], *, masks: Any) -> Any:
+        """A policy's batch of actions, or a list of the environment's own."""
 
     def keep(self, rows: list[int]) -> None: ...
 
@@ -26,7 +27,7 @@ class Player(Protocol):
 class Rollout:
     observations: list[Any] = field(default_factory=list)  # one more than the actions
     masks: list[Any] = field(default_factory=list)  # likewise, where the environment gives `action_mask`
-    actions: list[Any] = field(default_factory=list)
+    actions: list[Any] = field(default_factory=list)  # the environment's own, if they are recorded
     rewards: list[float] = field(default_factory=list)
     telemetry: list[Telemetry] = field(default_factory=list)  # one more than the actions, or none
     lives: list[int] = field(default_factory=list)  # likewise
@@ -55,13 +56,18 @@ class Rollout:
 
 
 def play(
-    envs: Fleet, player: Player, seeds: Sequence[int], max_steps: int, record: bool = False
+    envs: EnvBatch, player: Player, seeds: Sequence[int], max_steps: int, record: bool = False
 ) -> list[Rollout]:
     """One episode for each seed. Ended ones leave the batch. Without `record`, past observations are dropped."""
-    action_space, episodes = envs.about.action_space, [Rollout() for _ in seeds]
+    episodes = [Rollout() for _ in seeds]
     running = list(enumerate(episodes))
-    starts = envs.call("reset", {env: {"seed": seed} for env, seed in enumerate(seeds)})
+    starts = envs.reset(seeds)
     for episode, (observation, info) in zip(episodes, starts, strict=True):
+        if "action_mask" in info and not isinstance(envs.about.action_space, Discrete):
+            raise StitchError(
+                f"An `action_mask` can be kept to only with Discrete actions, not {envs.about.action_space}. "
+                "Remove it from `info` with a wrapper."
+            )
         episode.see(observation, info, record)
 
     for _ in range(max_steps):
@@ -70,14 +76,15 @@ def play(
             [episode.rewards[-1] if episode.rewards else 0.0 for _, episode in running],
             masks=np.array([episode.masks[-1] for _, episode in running]) if episodes[0].masked else None,
         )
-        if isinstance(action_space, Box):
-            actions = actions.reshape(-1, *action_space.shape).astype(action_space.dtype)
+        if not isinstance(actions, list):
+            actions = unflatten(envs.about.action_space, envs.actions.to_env(actions))
 
         kept, calls = [], {}
         for (env, episode), action in zip(running, actions, strict=True):
-            episode.actions.append(action.copy())
-            calls[env] = {"action": action}
-        for row, ((_, episode), outcome) in enumerate(zip(running, envs.call("step", calls), strict=True)):
+            calls[env] = action
+            if record:
+                episode.actions.append(copy.deepcopy(action))
+        for row, ((_, episode), outcome) in enumerate(zip(running, envs.step(calls), strict=True)):
             observation, reward, episode.terminated, episode.truncated, info = outcome
             episode.rewards.append(float(reward))
             episode.see(observation, info, record)

@@ -1,8 +1,10 @@
 """Scores of different tasks on one scale, and figures for them all, as in rliable (Agarwal et al. 2021)."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which loads `stats` on first use
 from numpy.typing import ArrayLike, NDArray
 
 from stitchrl.errors import StitchError
@@ -31,7 +33,7 @@ def normalised(score: float, reference: tuple[float, float]) -> float:
 
 def iqm(scores: ArrayLike) -> float:
     """The mean without the lowest and the highest quarter, which is rounded down, as in rliable."""
-    return float(_trimmed_mean(_checked(scores).ravel()))
+    return float(scipy.stats.trim_mean(_checked(scores).ravel(), 0.25))
 
 
 def aggregate(scores: ArrayLike) -> Aggregate:
@@ -41,38 +43,41 @@ def aggregate(scores: ArrayLike) -> Aggregate:
 
 def bootstrap(scores: ArrayLike) -> tuple[Figure, Figure]:
     """Normalised scores [runs, tasks] -> their mean and IQM. Runs are redrawn within each task; tasks are fixed."""
-    values, random = _checked(scores), np.random.default_rng(0)
-    (runs, tasks), means, iqms = values.shape, [], []
-    for _ in range(REPEATS // _AT_ONCE):
-        drawn = values[random.integers(runs, size=(_AT_ONCE, runs, tasks)), np.arange(tasks)]
-        means.append(drawn.mean((1, 2)))
-        iqms.append(_trimmed_mean(drawn.reshape(_AT_ONCE, -1)))
-    whole = aggregate(values)
-    return _figure(whole.mean, means, runs), _figure(whole.iqm, iqms, runs)
+
+    def both(*tasks: NDArray[np.float64], axis: int) -> NDArray[np.float64]:
+        pooled = np.concatenate(tasks, axis)
+        return np.stack([pooled.mean(axis), scipy.stats.trim_mean(pooled, 0.25, axis)])
+
+    mean, middle = _figures(both, list(_checked(scores).T))
+    return mean, middle
 
 
 def probability_of_improvement(ours: ArrayLike, theirs: ArrayLike) -> Figure:
     """Scores [n, tasks] and [m, tasks] -> the chance that our run beats theirs on a random task. A tie is half."""
-    x, y, random = _checked(ours), _checked(theirs), np.random.default_rng(0)
-    wins = (1 + np.sign(x.T[:, :, None] - y.T[:, None, :])) / 2  # [tasks, n, m]
+    x, y = _checked(ours), _checked(theirs)
 
-    def shares(runs: int) -> NDArray[np.float64]:
-        """Each run's share of each redrawn sample, [REPEATS, runs]."""
-        return random.multinomial(runs, np.full(runs, 1 / runs), REPEATS) / runs
+    def share(*tasks: NDArray[np.float64], axis: int) -> NDArray[np.float64]:
+        first, second = np.stack(tasks[: x.shape[1]]), np.stack(tasks[x.shape[1] :])
+        wins = scipy.stats.mannwhitneyu(first, second, axis=axis, method="asymptotic").statistic
+        return wins.mean(0, keepdims=True) / (len(x) * len(y))
 
-    drawn = np.mean([(shares(len(x)) @ task * shares(len(y))).sum(1) for task in wins], axis=0)
-    return _figure(float(wins.mean()), drawn, min(len(x), len(y)))
-
-
-def _figure(value: float, drawn: ArrayLike, runs: int) -> Figure:
-    low, high = np.percentile(np.asarray(drawn), [2.5, 97.5])
-    return Figure(value, (float(low), float(high)) if runs > 1 else None)
+    return _figures(share, [*x.T, *y.T])[0]
 
 
-def _trimmed_mean(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Over the last axis."""
-    quarter = (count := values.shape[-1]) // 4
-    return np.sort(values)[..., quarter : count - quarter].mean(-1)
+def _figures(
+    statistic: Callable[..., NDArray[np.float64]], samples: list[NDArray[np.float64]]
+) -> list[Figure]:
+    """`statistic` gives its figures along the first axis. Each sample is redrawn apart."""
+    values = statistic(*samples, axis=-1).tolist()
+    if min(map(len, samples)) < 2:
+        return [Figure(value, None) for value in values]
+    low, high = scipy.stats.bootstrap(
+        samples, statistic, n_resamples=REPEATS, batch=_AT_ONCE, method="percentile", rng=0
+    ).confidence_interval
+    return [
+        Figure(value, ends)
+        for value, ends in zip(values, zip(low.tolist(), high.tolist(), strict=True), strict=True)
+    ]
 
 
 def _checked(scores: ArrayLike) -> NDArray[np.float64]:

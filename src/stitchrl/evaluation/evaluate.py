@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, overload
 
@@ -12,8 +12,9 @@ import numpy as np
 
 from stitchrl.console import progress_bar, stderr
 from stitchrl.device import fast_products
-from stitchrl.envs.fleet import Fleet, MakeEnv
-from stitchrl.envs.make import first_action, open_envs, step_limit
+from stitchrl.envs.actions import first_action
+from stitchrl.envs.batch import EnvBatch
+from stitchrl.envs.make import EnvSource, open_envs
 from stitchrl.envs.play import play
 from stitchrl.errors import StitchError, check_at_least
 from stitchrl.evaluation.aggregate import normalised
@@ -38,10 +39,13 @@ class Evaluation:
     env: str | None
     returns: list[float] = field(repr=False)
     lengths: list[int] = field(repr=False)
+    rewards: list[list[float]] = field(repr=False)  # of each step of each episode
+    terminated: list[bool] = field(repr=False)  # false where a time limit ended the episode
     driving: dict[str, Metric] = field(default_factory=dict, repr=False)  # in a driving simulator
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"driving": {name: metric._asdict() for name, metric in self.driving.items()}}
+        shown = {name: value for name, value in vars(self).items() if name not in ("rewards", "terminated")}
+        return shown | {"driving": {name: metric._asdict() for name, metric in self.driving.items()}}
 
     def __str__(self) -> str:
         def line(name: str, mean: float, interval: tuple[float, float] | None) -> str:
@@ -61,18 +65,18 @@ class Evaluation:
 
 @overload
 def evaluate(
-    policy: Policy, env: str | MakeEnv | None = None, episodes: int = 100, **options: Any
+    policy: Policy, env: EnvSource | None = None, episodes: int = 100, **options: Any
 ) -> Evaluation: ...
 @overload
 def evaluate(
     policy: MultiTaskPolicy | str | os.PathLike[str],
-    env: str | MakeEnv | None = None,
+    env: EnvSource | None = None,
     episodes: int = 100,
     **options: Any,
 ) -> Any: ...
 def evaluate(
     policy: Policy | MultiTaskPolicy | str | os.PathLike[str],
-    env: str | MakeEnv | None = None,
+    env: EnvSource | None = None,
     episodes: int = 100,
     *,
     task: str | None = None,
@@ -89,7 +93,7 @@ def evaluate(
 
     Args:
         policy: A policy, or a run's folder. A multi-task one is scored in each task, and over them all.
-        env: A Gymnasium id, or a function that makes an environment. By default, the log's.
+        env: A Gymnasium id, environment or vector environment, or a function that makes one. By default, the log's.
         episodes: How many to play.
         task: The one task of a multi-task policy to play.
         seed: Seeds the environments and the policy's own draws.
@@ -129,21 +133,21 @@ def evaluate(
     if (origin := chosen.origin).steps < origin.planned_steps:
         stderr.print(f"This run is unfinished: {origin.steps:,} of {origin.planned_steps:,} updates.")
 
-    def start(envs: Fleet, seeds: range) -> tuple[Agent, int]:
+    def start(envs: EnvBatch, seeds: range) -> tuple[Agent, int]:
         agent = chosen.start(len(seeds), seeds[0], first_action=first_action(envs.about.action_space))
-        return agent, max_steps or step_limit(envs, chosen.actor.sizes.horizon)
+        return agent, max_steps or envs.step_limit(chosen.actor.sizes.horizon)
 
     played, all_seeds = [], range(SEED_STRIDE * seed, SEED_STRIDE * seed + episodes)
-    open_fleet = partial(
+    open_batch = partial(
         open_envs, env, task=chosen.task, settings=env_settings, workers=workers, held_out=True
     )
     if video is not None:
-        with open_fleet(1, render=True) as (_, envs), open_clip(video, envs.about.frame_rate) as clip:
+        with open_batch(1, render=True) as (_, envs), open_clip(video, envs.about.frame_rate) as clip:
             agent, limit = start(envs, all_seeds[:1])
             play(envs, camera := Camera(agent, envs, clip), all_seeds[:1], limit)
             camera.shoot()
     with ExitStack() as stack:
-        environment, envs = stack.enter_context(open_fleet(min(parallel, episodes)))
+        environment, envs = stack.enter_context(open_batch(min(parallel, episodes)))
         show = stack.enter_context(progress_bar("evaluate", 0, episodes, quiet))
         stack.enter_context(fast_products())
         for first in range(0, episodes, envs.count):
@@ -153,7 +157,9 @@ def evaluate(
             show(len(played))
 
     if not max_steps and (cut := sum(not (episode.terminated or episode.truncated) for episode in played)):
-        stderr.print(f"{cut} episodes had not ended after {limit:,} steps and were cut. See --max-steps.")
+        stderr.print(
+            f"Warning: {cut} episodes had not ended after {limit:,} steps and were cut. See --max-steps."
+        )
     returns = [math.fsum(episode.rewards) for episode in played]
     scores = None
     if environment and environment.reference_returns:
@@ -167,5 +173,7 @@ def evaluate(
         env=environment.id if environment else None,
         returns=returns,
         lengths=[len(episode.rewards) for episode in played],
+        rewards=[episode.rewards for episode in played],
+        terminated=[bool(episode.terminated) for episode in played],
         driving=driving_metrics([episode.telemetry for episode in played if episode.telemetry]),
     )

@@ -1,6 +1,6 @@
 """A multi-task policy's scores."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from stitchrl.evaluation.aggregate import aggregate
@@ -22,7 +22,7 @@ class MultiTaskEvaluation:
         return MultiTaskEvaluation(tasks, mean, iqm)
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"tasks": {name: task.as_dict() for name, task in self.tasks.items()}}
+        return vars(self) | {"tasks": {name: task.as_dict() for name, task in self.tasks.items()}}
 
     def __str__(self) -> str:
         parts = [f"{name}: {task}" for name, task in self.tasks.items()]

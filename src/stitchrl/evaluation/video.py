@@ -1,32 +1,31 @@
 """A clip of one episode."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stitchrl.envs.fleet import Fleet
+from stitchrl.envs.batch import EnvBatch
 from stitchrl.envs.play import Player
 from stitchrl.errors import StitchError, require
-from stitchrl.files import atomic
+from stitchrl.outputs import Output, marked
 
 SLOWEST = 4  # frames a second. A simulator that decides more rarely is shown sped up
+_MARK = "A clip made by stitchrl"
+CLIP = Output("a clip", marked(_MARK.encode()))
 
 
 class Camera:
     """A player that films the first environment before each of its decisions."""
 
-    def __init__(self, player: Player, envs: Fleet, writer: Any) -> None:
+    def __init__(self, player: Player, envs: EnvBatch, writer: Any) -> None:
         self.player, self.envs, self.writer = player, envs, writer
         self.keep = player.keep
 
-    def act(self, observations: list[Any], rewards: list[float], *, masks: Any) -> NDArray[Any]:
+    def act(self, observations: list[Any], rewards: list[float], *, masks: Any) -> Any:
         self.shoot()
         return self.player.act(observations, rewards, masks=masks)
 
@@ -40,20 +39,17 @@ class Camera:
 
 @contextmanager
 def open_clip(path: str | os.PathLike[str], frame_rate: float | None) -> Iterator[Any]:
-    path, rate = Path(path).expanduser(), max(frame_rate or 30, SLOWEST)
+    rate = max(frame_rate or 30, SLOWEST)
     formats: dict[str, dict[str, Any]] = {
-        ".mp4": dict(fps=rate, macro_block_size=2),
-        ".gif": dict(duration=1000 / rate, loop=0),
+        ".mp4": dict(fps=rate, macro_block_size=2, output_params=["-metadata", f"comment={_MARK}"]),
+        ".gif": dict(duration=1000 / rate, loop=0, comment=_MARK),
     }
-    if (suffix := path.suffix.lower()) not in formats:
-        raise StitchError(f"A clip's name must end in .mp4 or .gif, not {path.name!r}.")
+    if (suffix := Path(path).suffix.lower()) not in formats:
+        raise StitchError(f"A clip's name must end in .mp4 or .gif, not {Path(path).name!r}.")
     imageio = require("imageio.v2", "video")
     require("imageio_ffmpeg", "video")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory() as scratch:  # the writers go by the name's ending
-        with closing(
-            imageio.get_writer(clip := Path(scratch, f"clip{suffix}"), mode="I", **formats[suffix])
-        ) as writer:
+    with CLIP.writing(path) as partial:
+        with closing(imageio.get_writer(partial, mode="I", **formats[suffix])) as writer:
             yield writer
-        with atomic(path) as partial:
-            shutil.copyfile(clip, partial)
+        if not CLIP.is_ours(partial):  # FFmpeg writes the mark last, and its failure raises nothing
+            raise StitchError(f"{path} could not be finished. Is the disk full?")

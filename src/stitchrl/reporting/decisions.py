@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from stitchrl.data.combine import select
 from stitchrl.data.dataset import Dataset
-from stitchrl.envs.make import first_action, open_envs
+from stitchrl.envs.actions import first_action
+from stitchrl.envs.make import open_envs
 from stitchrl.envs.play import play
 from stitchrl.estimation.episodes import in_stretches
 from stitchrl.estimation.shadow import shadow, with_actions_of

@@ -2,8 +2,10 @@
 
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from csv import writer
+
+from tabulate import tabulate
 
 # Brackets are harmless by themselves, and every interval has a pair.
 _MARKDOWN = re.compile(r"[\\`*_|<&~$]|(?<=\])[(\[]|:(?=//)")
@@ -23,24 +25,21 @@ _LATEX = str.maketrans(
 
 
 def markdown(lines: Sequence[Sequence[str]], notes: Sequence[str]) -> str:
-    head, *rows = (
-        "| " + " | ".join(_MARKDOWN.sub(r"\\\g<0>", _one_line(cell)) for cell in line) + " |"
-        for line in lines
-    )
-    return "\n".join([head, "|---|" + "--:|" * (len(lines[0]) - 1), *rows, "", " ".join(notes), ""])
+    table = _tabulate(lines, "pipe", lambda cell: _MARKDOWN.sub(r"\\\g<0>", cell))
+    return f"{table}\n\n{' '.join(notes)}\n"
 
 
 def latex(lines: Sequence[Sequence[str]], notes: Sequence[str]) -> str:
     """A `tabular` for the booktabs package, with the notes as comments."""
 
     def escape(cell: str) -> str:
-        text = re.sub(r"(?<![\w-])-(?=\d)", "$-$", _one_line(cell).translate(_LATEX))
+        text = re.sub(r"(?<![\w-])-(?=\d)", "$-$", cell.translate(_LATEX))
         return "{}" + text if text.startswith(("[", "*")) else text  # or the \\ before would read it
 
-    head, *rows = (" & ".join(map(escape, line)) + r" \\" for line in lines)
-    begin = r"\begin{tabular}{l" + "r" * (len(lines[0]) - 1) + "}"
-    body = [begin, r"\toprule", head, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""]
-    return "\n".join([*(f"% {note}" for note in notes), *body])
+    table = _tabulate(lines, "latex_raw", escape)  # its booktabs form would escape the cells again
+    for rule in ("top", "mid", "bottom"):
+        table = table.replace(r"\hline", rf"\{rule}rule", 1)
+    return "".join(f"% {note}\n" for note in notes) + table + "\n"
 
 
 def csv(lines: Iterable[Sequence[str | float | None]]) -> str:
@@ -52,6 +51,11 @@ def csv(lines: Iterable[Sequence[str | float | None]]) -> str:
 
     writer(file := io.StringIO(), lineterminator="\n").writerows(map(escape, line) for line in lines)
     return file.getvalue()
+
+
+def _tabulate(lines: Sequence[Sequence[str]], form: str, escape: Callable[[str], str]) -> str:
+    head, *rows = ([escape(_one_line(cell)) for cell in line] for line in lines)
+    return tabulate(rows, head, form, disable_numparse=True, colglobalalign="right", colalign=["left"])
 
 
 def _one_line(text: str) -> str:

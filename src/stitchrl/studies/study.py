@@ -11,7 +11,6 @@ from filelock import FileLock, Timeout
 
 from stitchrl.console import stderr
 from stitchrl.device import choose_device
-from stitchrl.envs.make import usable_cores
 from stitchrl.errors import StitchError, check_at_least
 from stitchrl.files import atomic
 from stitchrl.runs.folder import RUN_FILE
@@ -22,6 +21,7 @@ from stitchrl.studies.plan import RUNS, StudyPlan
 from stitchrl.studies.results import RESULTS_FILE, StudyResult, read_results, write_results
 from stitchrl.studies.spec import error_context
 from stitchrl.studies.table import TABLE_FILES, StudyTable, study_table
+from stitchrl.workers import usable_cores
 
 ATTEMPTS = 3  # of a run whose workers die
 FAILURES_FILE = "failures.txt"
