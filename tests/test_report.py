@@ -8,6 +8,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from tasks import small, valve_log
@@ -16,6 +17,7 @@ import stitchrl
 from stitchrl import StitchError, demo
 from stitchrl.cli import main
 from stitchrl.reporting.page import figure
+from stitchrl.runs.cutoffs import cut_returns, cutoff_rates
 
 TOKEN = dict(steps=10, members=3, hidden=(4,), target_rate=1, extra_rounds=0, quiet=True)
 MARKUP = "<img src=x onerror=\"document.title='ran'\">$\\a{{7*7}}"
@@ -53,7 +55,7 @@ def test_a_folder_of_runs_gets_every_section_in_order(study, tmp_path):
     folder, data = study
     page = sections(stitchrl.report(folder, tmp_path / "page.html", episodes=20, **TOKEN))
     assert list(page) == ["verdict", "data", "curves", "scores", "decisions", "settings"]
-    assert f"{folder / 'aem/0'} is better than the logged policy" in page["verdict"]
+    assert f"{Path(folder.name, 'aem/0')} is better than the logged policy" in page["verdict"]
     assert "failed has no policy yet" in page["verdict"]
     assert "1,000: 1,000 ended" in page["data"]
     score = stitchrl.evaluate(folder / "aem/0", episodes=20, quiet=True)
@@ -94,6 +96,73 @@ def test_one_of_several_tasks_is_judged_on_what_it_held_out(holdout, tmp_path):
     asked = dict(data=logs[1], task="ValveContinuous-v0", episodes=0)
     page = " ".join(sections(stitchrl.report(run, tmp_path / "page.html", **asked, **TOKEN)).values())
     assert ("also trained on" in page, "held-out" in page) == (not holdout, bool(holdout))
+
+
+class Wage(gymnasium.Env):
+    """Never ends. Action 1 pays `high` and action 0 pays `low`, with a little noise."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
+
+    def __init__(self, low, high):
+        self.pay = low, high
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random(1, np.float32), {}
+
+    def step(self, action):
+        reward = self.pay[action] + self.np_random.normal(0, 0.01)
+        return self.np_random.random(1, np.float32), reward, False, False, {}
+
+
+gymnasium.register("Wage-v0", Wage, max_episode_steps=40, kwargs={"low": 0.5, "high": 1})
+gymnasium.register("Fine-v0", Wage, max_episode_steps=5, kwargs={"low": -2, "high": -1})
+
+
+def wage_log(env, action, lengths):
+    random, steps = np.random.default_rng(0), sum(lengths)
+    return stitchrl.Dataset.from_arrays(
+        observations=random.random((steps, 1)),
+        actions=np.full(steps, action),
+        rewards=gymnasium.spec(env).kwargs[("low", "high")[action]] + random.normal(0, 0.01, steps),
+        timeouts=np.isin(np.arange(1, steps + 1), np.cumsum(lengths)),
+        env=env,
+    )
+
+
+@pytest.mark.parametrize("lengths", [[10] * 20, [6, 9, 12, 15] * 10])
+@pytest.mark.parametrize(
+    ("env", "played", "verdict"), [("Wage-v0", 0, "worse"), ("Fine-v0", 0, "worse"), ("Fine-v0", 1, "better")]
+)
+def test_a_verdict_compares_equally_long_episodes(env, played, verdict, lengths, tmp_path):
+    policy = stitchrl.train(wage_log(env, played, lengths), "bc", steps=1, quiet=True)
+    asked = dict(data=wage_log(env, 1 - played, lengths), episodes=5, estimate=False, quiet=True)
+    page = sections(stitchrl.report(policy, tmp_path / "page.html", **asked))
+    assert f"is {verdict} than the logged policy" in page["verdict"]
+    assert "cut off at the same lengths" in page["verdict"]
+
+
+@pytest.mark.parametrize(("env", "said"), [("Wage-v0", "Inconclusive"), ("Fine-v0", "No verdict")])
+def test_a_copy_of_the_logger_is_not_called_better_from_the_stored_record(env, said, tmp_path):
+    stitchrl.train(wage_log(env, 1, [6, 9, 12, 15] * 5), "bc", steps=1, out=tmp_path / "run", quiet=True)
+    page = sections(stitchrl.report(tmp_path / "run", tmp_path / "page.html", episodes=5, quiet=True))
+    assert said in page["verdict"]
+
+
+def test_returns_are_cut_at_kaplan_meier_rates():
+    rates = cutoff_rates([1, 2, 2, 3, 3], [True, False, True, False, True])
+    assert rates == pytest.approx({2: 1 / 3, 3: 1})
+    assert cut_returns([1, 1, 3, 100, 5], [4, 1], rates) == pytest.approx([1 + 1 + 3 * 2 / 3, 5])
+
+
+def test_only_a_report_is_replaced(study, tmp_path):
+    (page := tmp_path / "index.html").write_text("<p>Mine, about stitchrl</p>")
+    with pytest.raises(StitchError, match="is not a report"):
+        stitchrl.report(study[0] / "aem/0", page)
+    assert page.read_text() == "<p>Mine, about stitchrl</p>"
+    page.write_text("<footer>Written by stitchrl 0.3.1.</footer>")
+    policy = stitchrl.load_policy(study[0] / "aem/0")
+    assert "verdict" in sections(stitchrl.report(policy, page, episodes=0))
 
 
 def test_a_driver_gets_its_metrics_and_a_clip(tmp_path):

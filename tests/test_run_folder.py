@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tasks import same_weights, small, valve_log
 
@@ -116,3 +117,19 @@ def test_a_policy_that_is_open_elsewhere_does_not_stop_training(tmp_path, monkey
     monkeypatch.delattr(Update, "run")  # no update is made twice
     train(tmp_path, steps=5)
     assert same_weights(stitchrl.load_policy(tmp_path), unbroken)
+
+
+def test_logs_of_equal_sizes_whose_actions_work_oppositely_are_two_tasks(capsys):
+    def log(gain):
+        random = np.random.default_rng(0)
+        actions = random.normal(size=(400, 1))
+        moved = (gain * actions).reshape(20, 20, 1).cumsum(1).reshape(400, 1)
+        return stitchrl.Dataset.from_arrays(
+            observations=moved - gain * actions,
+            actions=actions,
+            rewards=random.normal(size=400),
+            terminals=np.arange(400) % 20 == 19,
+        )
+
+    assert list(stitchrl.train([log(1), log(-1)], "iql", steps=1, quiet=True)) == ["task0", "task1"]
+    assert "look like two tasks" in capsys.readouterr().err

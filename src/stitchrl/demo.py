@@ -8,8 +8,7 @@ from typing import Any
 from stitchrl.collection.collect import collect
 from stitchrl.console import stderr
 from stitchrl.evaluation.evaluate import Evaluation, evaluate
-from stitchrl.outputs import output_file
-from stitchrl.reporting.report import report
+from stitchrl.reporting.report import REPORT, report
 from stitchrl.runs.train import train
 
 ENV = "MountainCar-v0"
@@ -35,7 +34,7 @@ def demo(
 
     `out` keeps the runs, and `page` is a file for their report.
     """
-    page = page and output_file(page, ".html")
+    page = page and REPORT.check(page)
     stderr.print(f"Logging a driver on {ENV} whose actions are {NOISE:.0%} random.")
     log = collect(ENV, policy=rock, noise=NOISE, steps=LOG_STEPS)
     with TemporaryDirectory() as scratch:

@@ -5,6 +5,7 @@ from cyclopts import Parameter
 
 from stitchrl.cli.columns import Columns
 from stitchrl.cli.options import Assignments, Flag, JsonFlag, keywords, print_json
+from stitchrl.console import show
 
 RunList = Annotated[list[str], Parameter(name="RUN", negative=())]
 LogList = Annotated[list[str] | None, Parameter(negative=(), consume_multiple=False)]
@@ -52,4 +53,4 @@ def estimate(
     if json:
         print_json(result.as_dict())
     else:
-        print(result)
+        show(result)

@@ -8,6 +8,8 @@ from importlib.metadata import version
 import jinja2
 import numpy as np
 
+from stitchrl.console import printable
+from stitchrl.data.audit.audit import Audit, Spread
 from stitchrl.estimation.results import Interval
 from stitchrl.evaluation.driving import LABELS
 from stitchrl.reporting import charts
@@ -23,8 +25,9 @@ class Scale:
     high: float
 
     @staticmethod
-    def over(values: Iterable[float], intervals: Iterable[Interval | None]) -> Scale:
-        ends = [*values, *(end for interval in intervals for end in interval or ())]
+    def over(values: Iterable[float | None], intervals: Iterable[Interval | None]) -> Scale:
+        ends = [value for value in values if value is not None]
+        ends += [end for interval in intervals for end in interval or ()]
         return Scale(min(ends), max(ends))
 
     def __call__(self, value: float) -> str:
@@ -42,6 +45,16 @@ def figure(value: float, signed: bool = False) -> str:
     return text.replace("-", "−")
 
 
+def logged_actions(audit: Audit) -> tuple[dict[str, dict[str, int]], dict[str, Spread]]:
+    """Each discrete column's count of each label, and each continuous column's spread."""
+    counts: dict[str, dict[str, int]] = {}
+    for key, times in audit.actions.items():
+        if isinstance(times, int):
+            column, _, label = key.partition("=") if audit.action_kind == "mixed" else ("Actions", "", key)
+            counts.setdefault(column, {})[label] = times
+    return counts, {name: value for name, value in audit.actions.items() if isinstance(value, Spread)}
+
+
 def render(comparisons: Sequence[Comparison], notes: Sequence[str], tables: Mapping[str, StudyTable]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("stitchrl.reporting", "."),
@@ -49,6 +62,7 @@ def render(comparisons: Sequence[Comparison], notes: Sequence[str], tables: Mapp
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"figure": figure, "count": "{:,}".format, "share": "{:.0%}".format}
     return environment.get_template("page.html.jinja").render(
@@ -57,6 +71,7 @@ def render(comparisons: Sequence[Comparison], notes: Sequence[str], tables: Mapp
         tables=tables,
         charts=charts,
         Scale=Scale,
+        logged_actions=logged_actions,
         joined=lambda traces, name: np.concatenate([trace[name] for trace in traces]),
         driving_labels=LABELS,
         version=version("stitchrl"),

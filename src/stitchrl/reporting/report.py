@@ -9,13 +9,15 @@ from stitchrl.errors import check_at_least
 from stitchrl.estimation.candidates import Runs
 from stitchrl.estimation.episodes import open_log
 from stitchrl.estimation.fqe import FQESettings
-from stitchrl.files import atomic
-from stitchrl.outputs import output_file
+from stitchrl.outputs import Output, marked
 from stitchrl.reporting.measure import Comparison, ReportOptions
+from stitchrl.reporting.notes import Notes
 from stitchrl.reporting.page import render
-from stitchrl.reporting.runs import ReportedRun, subjects
+from stitchrl.reporting.runs import ReportedRun, find_runs
 from stitchrl.settings import parse
 from stitchrl.studies.table import StudyTable
+
+REPORT = Output("a report", marked(b"<footer>Written by stitchrl "), (".html", ".htm"))
 
 
 def report(
@@ -36,7 +38,7 @@ def report(
 
     Args:
         runs: Runs' folders, folders of runs, studies' files or folders, or policies: one, a list, or a dict by name.
-        out: The file to write.
+        out: The file to write. It replaces an earlier report, and no other file.
         data: The log to judge every run on. By default, each run's own.
         env: A Gymnasium id. By default the one that a run remembers, if it is installed.
         episodes: How many each run plays in the simulator. 0 plays none.
@@ -49,16 +51,14 @@ def report(
     """
     check_at_least(0, episodes=episodes, seed=seed)
     parse(FQESettings, settings, "estimate")
-    notes: list[str] = []
-    tables: dict[str, StudyTable] = {}
-    found, path = subjects(runs, task, notes, tables), output_file(out, ".html", ".htm")
-    log = None if data is None else open_log({subject.name: subject.log for subject in found}, data)
-    by_log: dict[str, list[ReportedRun]] = defaultdict(list)
-    for subject in found:
-        by_log["" if log else subject.fingerprint or subject.name].append(subject)
+    path, notes, tables = REPORT.check(out), Notes(), dict[str, StudyTable]()
+    found = find_runs(runs, task, notes, tables)
+    log = None if data is None else open_log({run.name: run.log for run in found}, data)
+    by_log: dict[str | None, list[ReportedRun]] = defaultdict(list)
+    for run in found:
+        by_log[None if log else run.fingerprint or run.name].append(run)
 
-    wishes = ReportOptions(log, env, episodes, estimate, clip, seed, quiet, settings)
-    page = render([Comparison(group, wishes) for group in by_log.values()], notes, tables)
-    with atomic(path) as partial:
-        partial.write_text(page, encoding="utf-8", errors="replace")
+    options = ReportOptions(log, env, episodes, estimate, clip, seed, quiet, settings)
+    page = render([Comparison(group, options) for group in by_log.values()], notes, tables)
+    REPORT.write(path, page.encode(errors="replace"))
     return path

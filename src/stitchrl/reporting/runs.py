@@ -1,23 +1,21 @@
 """The runs that a report covers, and what their folders hold."""
 
-import json
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from itertools import count
+from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
 from stitchrl.errors import StitchError
-from stitchrl.estimation.candidates import Runs, by_name
+from stitchrl.estimation.candidates import Run, Runs, by_name
 from stitchrl.policy.policy import POLICY_FILE, Policy, load_policies
+from stitchrl.reporting.notes import Notes
 from stitchrl.runs.folder import RUN_FILE, read_run
 from stitchrl.runs.logs import LogRecord, run_folder
 from stitchrl.studies.results import RESULTS_FILE, StudyResult, read_results
 from stitchrl.studies.spec import output_folder, read_spec
 from stitchrl.studies.table import StudyTable, study_table
-from stitchrl.training.metrics import METRICS_FILE
-
-Curves = dict[tuple[str, str], list[tuple[float, float]]]  # (stage, term) -> (update, mean)
+from stitchrl.training.metrics import Curves, read_curves
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,13 @@ class ReportedRun:
     curves: Curves = field(default_factory=dict)
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """A setting that is a path, such as `pretrained`, keeps only its last part."""
+        settings = self.record.get("settings") or self.policy.actor.config.model_dump()
+        paths = {key: PureWindowsPath(value) for key, value in settings.items() if isinstance(value, str)}
+        return settings | {key: path.name for key, path in paths.items() if _leaves(path)}
+
+    @property
     def fingerprint(self) -> str | None:
         """Of its log. Older runs have only that of what they trained on."""
         if self.log:
@@ -37,15 +42,13 @@ class ReportedRun:
         return trained_on if isinstance(trained_on, str) else None
 
 
-def subjects(
-    runs: Runs, task: str | None, notes: list[str], tables: dict[str, StudyTable]
-) -> list[ReportedRun]:
+def find_runs(runs: Runs, task: str | None, notes: Notes, tables: dict[str, StudyTable]) -> list[ReportedRun]:
     """A study stands for its present runs, and any other folder for all under it. A multi-task run gives one a task.
 
     Studies' tables are added to `tables`, and what is left out to `notes`.
     """
     found: list[ReportedRun] = []
-    for name, run in (named := by_name(runs)).items():
+    for name, run in (named := _page_names(runs)).items():
         if isinstance(run, Policy):
             found.append(ReportedRun(name, run.to("cpu")))
             continue
@@ -61,16 +64,39 @@ def subjects(
             found += _open(name, path, task)
             continue
         else:
-            inner = sorted(file.parent for file in path.rglob(RUN_FILE))
+            runs_under = {file.parent for file in path.rglob(RUN_FILE)}
+            inner = sorted(folder for folder in runs_under if runs_under.isdisjoint(folder.parents))
             folders = {str(Path(name, folder.relative_to(path))): folder for folder in inner}
         for title, folder in folders.items():
             try:
                 found += _open(title, folder, task)
             except StitchError as error:  # one failed run must not hide the others
-                notes.append(f"Left out: {error}")
+                lack = "cannot be opened" if (folder / POLICY_FILE).exists() else "has no policy yet"
+                notes.add(f"Left out: {title} {lack}.", error)
     if not found:
-        raise StitchError(" ".join([f"There is no trained run in {', '.join(named)}.", *notes[:1]]))
+        raise StitchError(f"There is no trained run in {', '.join(by_name(runs))}.")
     return found
+
+
+def _page_names(runs: Runs) -> dict[str, Run]:
+    """The caller's own names. A path that leaves the working folder keeps just enough of its end to be distinct."""
+    named = by_name(runs)
+    outside = {
+        name: Path(run).expanduser().resolve().parts[1:]
+        for name, run in named.items()
+        if not isinstance(runs, Mapping) and not isinstance(run, Policy) and _leaves(Path(run).expanduser())
+    }
+    paths = set(outside.values())
+    kept = next(size for size in count(1) if len({parts[-size:] for parts in paths}) == len(paths))
+    short: dict[str, Run] = {}
+    for name, run in named.items():
+        title = "/".join(outside[name][-kept:]) if name in outside else name
+        short[f"{title} ({len(short) + 1})" if title in short else title] = run
+    return short
+
+
+def _leaves(path: PurePath) -> bool:
+    return bool(path.anchor) or ".." in path.parts
 
 
 def _as_study(path: Path) -> tuple[Path, list[StudyResult]]:
@@ -86,23 +112,9 @@ def _as_study(path: Path) -> tuple[Path, list[StudyResult]]:
 
 def _open(name: str, path: Path, task: str | None) -> Iterator[ReportedRun]:
     opened, folder = load_policies(path, task), run_folder(path)
-    record, curves = (read_run(folder) or {}, _curves(folder / METRICS_FILE)) if folder else ({}, {})
+    record, curves = (read_run(folder) or {}, read_curves(folder)) if folder else ({}, {})
     if isinstance(opened, Policy):
         yield ReportedRun(name, opened, LogRecord.beside(path, task), record, curves)
     else:
         for own, policy in opened.items():
             yield ReportedRun(f"{name}: {own}", policy, LogRecord.beside(path, own), record, curves)
-
-
-def _curves(path: Path) -> Curves:
-    curves: Curves = defaultdict(list)
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
-        try:
-            terms = json.loads(line)
-            stage, step = str(terms.pop("stage")), float(terms.pop("step"))
-            for term, mean in terms.items():
-                point = (step, float(mean))
-                curves[stage, term].append(point)
-        except ValueError, KeyError, TypeError, AttributeError:  # a kill can leave half a line
-            continue
-    return curves

@@ -16,6 +16,7 @@ from stitchrl.data.load import load
 from stitchrl.data.options import Options
 from stitchrl.errors import StitchError
 from stitchrl.outputs import RUN_FILE, Output, marked
+from stitchrl.runs.cutoffs import cutoff_rates
 from stitchrl.spaces import Record
 
 _LOG_RECORD = Output("a log's record", marked(b'"return_deviation":'))
@@ -54,6 +55,7 @@ class LogRecord(Record):
     holdout: float = Field(ge=0, lt=1)
     return_deviation: float  # between episodes
     masked: bool = False  # it says which actions were allowed
+    cutoffs: dict[int, float] | None = None  # as `cutoff_rates` gives them. Older runs have none
     audit: dict[str, JsonValue]
 
     @classmethod
@@ -64,6 +66,7 @@ class LogRecord(Record):
             holdout=holdout,
             return_deviation=return_deviation(data),
             masked=data.action_masks is not None,
+            cutoffs=cutoff_rates(data.lengths, data.terminated),
             audit=json.loads(json.dumps(inspect(data).anonymous().as_dict())),
         )
 

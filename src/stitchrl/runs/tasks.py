@@ -64,9 +64,10 @@ def load_tasks(source: Any, env: str | Sequence[str] | None, read: Reader) -> di
     if len(envs) < 2:
         try:
             return {None: read(source, envs[0] if envs else None)}
-        except DifferentTasks:
+        except DifferentTasks as error:
             if envs or len(logs) < 2:
                 raise
+            stderr.print(f"Note: {error}")
 
     groups: dict[str, list[Dataset]] = {}
     for index, (log, own) in enumerate(zip(logs, _each(envs, len(logs)), strict=True)):
