@@ -1,5 +1,6 @@
 """The command line. Every command is a thin call of a public function."""
 
+import io
 import sys
 from importlib import import_module
 
@@ -21,6 +22,8 @@ for order, name in enumerate(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a label's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, exit_on_error=False)
     except CycloptsError:  # already printed

@@ -31,7 +31,7 @@ def simulator_settings(assignments: tuple[str, ...]) -> dict[str, Any]:
     settings = _pairs(assignments, "--env-set", "traffic_density=0.2")
     for key, text in settings.items():
         for read in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 settings[key] = read(text)
     return settings
 

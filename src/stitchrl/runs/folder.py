@@ -48,8 +48,8 @@ def read_run(folder: Path) -> dict[str, Any] | None:
     for signs, fixed in _ONCE_FIXED.items():
         if all(sign in record["settings"] for sign in signs):
             record["settings"] = fixed | record["settings"]
-    saved = any(POLICY.is_ours(file) or CHECKPOINT.is_ours(file) for file in folder.rglob("*.safetensors"))
-    return record if saved else None
+    whole = (file for file in folder.rglob("*.safetensors") if not is_scratch(file.parent))
+    return record if any(POLICY.is_ours(file) or CHECKPOINT.is_ours(file) for file in whole) else None
 
 
 @contextmanager

@@ -84,7 +84,7 @@ def writing_run(
     tensorboard: bool = False,
     quiet: bool = False,
 ) -> Iterator[RunWriter]:
-    """Claim the folder and write its records. Whatever is refused is refused before any file changes."""
+    """Claim the folder and write its records."""
     steps = settings["steps"]
     if folder is None:
         yield RunWriter(Loop(quiet=quiet), steps)
@@ -94,11 +94,15 @@ def writing_run(
         if finished := finished_policy(folder):
             _check_continuable(folder, provenance(finished), identity["algo"], steps)
         with closing(MetricsLog(folder, tensorboard)) as metrics:
-            versions = {name: version(name) for name in RECORDED_PACKAGES}
-            write_run(folder, identity, settings, id=run, request=request.as_recorded(), versions=versions)
+            writer = RunWriter(Loop(folder, metrics, quiet, run), steps, finished)
+            if not writer.result:  # a finished run's record goes on naming the versions that trained it
+                versions = {name: version(name) for name in RECORDED_PACKAGES}
+                write_run(
+                    folder, identity, settings, id=run, request=request.as_recorded(), versions=versions
+                )
             for name, log in logs.items():
                 log.record.save(folder, name)
-            yield RunWriter(Loop(folder, metrics, quiet, run), steps, finished)
+            yield writer
 
 
 def _check_continuable(folder: Path, origin: Provenance, algo: str, steps: int) -> None:
