@@ -3,14 +3,21 @@
 import re
 import shutil
 import socket
+import json
+import tomllib
+from stitchrl.studies.scoring import SEEN
+from dataclasses import replace
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
-from tasks import valve_log
+from tasks import Valve, valve_log
 
 import stitchrl
 from stitchrl.cli import main
+from stitchrl.studies import code, plan
+from stitchrl.studies.job import work
 from stitchrl.studies.plan import StudyPlan
 
 STUDY = """
@@ -41,6 +48,9 @@ algo = "dt"
 settings = { width = 16, layers = 1, context = 2 }
 variants = [{}, { label = "high", target_return = { poor = 0, table = -5 } }]
 """
+ONE_RUN = (
+    'seeds = [0]\nepisodes = 1\nlogs.poor.data = "poor"\nmethods = [{ algo = "bc", settings.steps = 1 }]'
+)
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +167,7 @@ def test_several_tasks_train_one_policy(tmp_path):
     """)
     done = stitchrl.study(tmp_path / "both.toml")
     assert not done.failures and len({line.run for line in done.results}) == 1
-    assert done.table.columns == {"both: v": True, "both: s": False} and done.table.rows[0].mean is None
+    assert done.table.columns == {"both: v": "score", "both: s": "return"} and done.table.rows[0].mean is None
 
 
 def test_a_report_covers_the_studys_present_runs(file, tmp_path):
@@ -182,7 +192,7 @@ def test_a_report_covers_the_studys_present_runs(file, tmp_path):
         ('"shift"', "3", "logs.table: episode: should be"),
         ("valve.csv", "gone.csv", "logs.table: There is no file"),
         ("$LOGS", "$NOT_SET", "logs.poor: The variable $NOT_SET"),
-        ('env = "ValveContinuous-v0"', "", "logs.table: A study scores its runs in a simulator"),
+        ('env = "ValveContinuous-v0"', "", "logs.table: reference_returns and env_settings need a simulator"),
         ('"ValveContinuous-v0"', '"this:Env-v0"', "imports a module"),
         ("[-1500, 0]", "[0, 0]", "logs.poor.reference_returns: 0.0 is given twice"),
         ('"bc"', '"bcc"', "methods[0] on logs.poor: There is no algorithm 'bcc'"),
@@ -204,10 +214,108 @@ def test_mistakes_are_refused_before_any_run(file, old, new, message, capsys):
     assert f"Error: {file}: " in said and message in said and not out.exists()
 
 
-def test_it_overwrites_no_other_files_and_starts_no_cluster(file, tmp_path):
-    (tmp_path / "table.csv").write_text("mine")
-    with pytest.raises(stitchrl.StitchError, match="did not write"):
-        stitchrl.study(file, out=tmp_path)
+@pytest.mark.parametrize("name", ["table.md", "table.csv", "table.tex", "results.jsonl", "runs/failures.txt"])
+def test_it_replaces_no_file_of_anyone_elses(file, name, tmp_path):
+    (tmp_path / "mine/runs").mkdir(parents=True)
+    for folder in (tmp_path / "mine", file.with_name("study")):  # the second holds a study, with notes added
+        with (folder / name).open("a") as mine:
+            mine.write("My notes\n")
+        before = {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+        with pytest.raises(stitchrl.StitchError, match=f"{name} exists and is not"):
+            stitchrl.study(file, out=folder)
+        assert {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")} == before
+
+
+def test_other_code_reuses_nothing_and_destroys_nothing(file, tmp_path, monkeypatch):
+    def pending():
+        code.package_digest.cache_clear()
+        try:
+            return sum(not run.finished for run in StudyPlan.of(file).runs.values())
+        finally:
+            code.package_digest.cache_clear()
+
+    folder = file.with_name("study")
+    with monkeypatch.context() as patch:
+        patch.setitem(
+            gymnasium.registry,
+            (spec := gymnasium.spec("ValveContinuous-v0")).id,
+            replace(spec, max_episode_steps=2),
+        )
+        assert pending() == 12
+    with monkeypatch.context() as patch:
+        patch.setattr(code, "source_digest", lambda _: "")  # a moved package is the same code
+        digest = code.package_digest()
+        patch.setattr(
+            code,
+            "PACKAGE",
+            shutil.copytree(code.PACKAGE, tmp_path / "copy", ignore=lambda *_: ["__pycache__"]),
+        )
+        assert code.package_digest.__wrapped__() == digest
+        with (tmp_path / "copy/training/loop.py").open("a") as source:
+            source.write("MENDED = True\n")
+        changed = code.package_digest.__wrapped__()
+        assert changed != digest
+
+    earlier, policies = (folder / "results.jsonl").read_text(), set(folder.rglob("policy.safetensors"))
+    (folder / "results.previous.jsonl").write_text("mine")
+    monkeypatch.setattr(plan, "package_digest", lambda: changed)
+    assert pending() == 12
+    file.write_text(ONE_RUN)
+    stitchrl.study(file, workers=1)
+    assert (folder / "results.previous-2.jsonl").read_text() == earlier
+    assert (folder / "results.previous.jsonl").read_text() == "mine"
+    assert policies < set(folder.rglob("policy.safetensors"))
+
+
+def test_a_method_from_outside_has_its_files_fingerprint(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "outside.py").write_text("class Parent: pass")
+    child = type("Child", (__import__("outside").Parent,), {})
+    before = code.source_digest(child)
+    (tmp_path / "outside.py").write_text("class Parent: rate = 2")
+    assert code.source_digest(child) != before
+
+
+def test_a_worker_with_other_code_refuses_the_run(file, tmp_path):
+    run = next(iter(StudyPlan.of(file).runs.values()))
+    work(replace(run.job, package="other"), run.log.reopen(), tmp_path / "run", errors := [])
+    assert "other code" in errors[0] and not (tmp_path / "run").exists()
+
+
+def test_a_log_with_no_simulator_is_estimated_and_warnings_are_shown(file, capsys):
+    file.write_text("""
+        seeds = [1]
+        episodes = 1
+        estimate = { steps = 10, members = 3, hidden = [4], extra_rounds = 0 }
+        logs.table = { data = "valve.csv", episode = "shift", actions = "opening" }
+        logs.poor.data = "poor"
+        methods = [{ algo = "bc", settings = { steps = 5, hidden = [4] } }]
+    """)
+
+    def talkative(**settings):
+        from stitchrl.console import stderr
+
+        stderr.print("Warning: The valve sticks.")
+        return Valve(**settings)
+
+    with pytest.MonkeyPatch.context() as patch:
+        spec = gymnasium.spec("ValveContinuous-v0")
+        patch.setitem(gymnasium.registry, spec.id, replace(spec, entry_point=talkative))
+        done = stitchrl.study(file, workers=1)
+        assert not done.failures and done.warnings["bc on poor, seed 1"] == ["Warning: The valve sticks."]
+        assert "bc on poor, seed 1: Warning: The valve sticks." in capsys.readouterr().err
+        assert stitchrl.study(file, check=True).warnings == done.warnings
+
+    estimated, _ = done.results
+    expected = stitchrl.estimate(done.folder / estimated.run, seed=1, quiet=True, **tomllib.loads(file.read_text())["estimate"])
+    assert json.loads((done.folder / estimated.run / "log.json").read_text())["holdout"] == 0.2
+    assert estimated.warnings == ([] if expected.held_out else [SEEN])
+    assert estimated.gain == pytest.approx(expected.policies[0].gain)
+    head, row = stitchrl.study_table(done.folder).text()
+    assert head[2:4] == ["table (gain)", "poor (return)"] and "(1 of 1 warned)" in row[3] and row[4] == "–"
+
+
+def test_it_starts_no_cluster(file, tmp_path):
     pytest.importorskip("ray")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -231,9 +339,7 @@ def test_the_manuals_example_is_a_valid_study(tmp_path, monkeypatch):
 def test_results_whose_runs_are_gone_are_kept(file):
     earlier = (file.with_suffix("") / "results.jsonl").read_text()
     shutil.rmtree(file.with_suffix("") / "runs")
-    file.write_text(
-        'seeds = [0]\nepisodes = 1\nlogs.poor.data = "poor"\nmethods = [{ algo = "bc", settings.steps = 1 }]'
-    )
+    file.write_text(ONE_RUN)
     done = stitchrl.study(file, workers=1)
     assert len(done.results) == 1
     assert (done.folder / "results.previous.jsonl").read_text() == earlier

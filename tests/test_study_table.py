@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from scipy.stats import mannwhitneyu
 
 from stitchrl import StitchError, study_table
 from stitchrl.evaluation.aggregate import bootstrap, probability_of_improvement
-from stitchrl.studies.results import StudyResult, write_results
+from stitchrl.studies.results import StudyResult, read_results, write_results
 
 
 def results(row, scored=True, **logs):
@@ -118,3 +119,21 @@ def test_bad_results_are_refused(tmp_path):
         path.write_text(text)
         with pytest.raises(StitchError, match=message):
             study_table(path)
+
+
+def test_version_1_results_open():
+    """The committed benchmarks have no `code`, and "" for their only task."""
+    lines = read_results(Path(__file__).parents[1] / "benchmarks/quality/studies/small/unseen")
+    assert {(line.task, line.code, line.value is None) for line in lines} == {(None, None, False)}
+
+
+def test_saving_replaces_only_tables_of_ours(tmp_path):
+    (tmp_path / "table.md").write_text(  # as version 1 wrote it
+        "| Method | Seeds | a |\n|---|--:|--:|\n| A | 1 | 1.0 |\n\nCells give the mean ± the rest.\n", "utf-8"
+    )
+    for row in "AB":
+        study_table(results(row, a=[1])).save(tmp_path)
+    (tmp_path / "table.tex").write_text("mine")
+    with pytest.raises(StitchError, match=r"table\.tex exists and is not"):
+        study_table(results("C", a=[1])).save(tmp_path)
+    assert "| B " in (tmp_path / "table.md").read_text("utf-8")

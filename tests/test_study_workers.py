@@ -66,6 +66,10 @@ def command(home, *arguments):
     return running("-P", "-c", script, "study", *arguments, cwd=home, env=ENV, stderr=subprocess.PIPE)
 
 
+def workers(driver):
+    return [child for child in driver.children() if "loky.backend.popen" in " ".join(child.cmdline())]
+
+
 def until(condition):
     deadline = time.monotonic() + 180
     while not (found := condition()):
@@ -101,12 +105,12 @@ def test_a_killed_worker_and_ctrl_c_lose_nothing(home):
         snapshot, written = under_way(out, STEPS // 4)
         with pytest.raises(stitchrl.StitchError, match="Another process"):
             stitchrl.study(home / "study.toml", out=out)
-        driver.children()[0].kill()
+        workers(driver)[0].kill()
         under_way(out, STEPS // 2)
-        (worker,) = driver.children()
+        (worker,) = workers(driver)
         driver.send_signal(signal.SIGINT)
         said = driver.communicate(timeout=60)[1]
-    assert driver.returncode == 130 and "Its worker died" in said and "Traceback" not in said
+    assert driver.returncode == 130 and "A worker process died" in said and "Traceback" not in said
     assert not worker.is_running() and "1 of 1 pending" in (out / "table.md").read_text()
 
     assert not stitchrl.study(home / "study.toml", out=out, workers=1).failures
@@ -142,7 +146,7 @@ def test_two_ray_nodes_give_the_same_numbers_though_a_worker_is_killed(home):
                 assert worker.cwd() == scratch
                 worker.kill()
             said = driver.communicate(timeout=180)[1]
-        assert driver.returncode == 0 and "iql on swing, seed 0: Its worker died" in said, said
+        assert driver.returncode == 0 and "iql on swing, seed 0: A worker process died" in said, said
         assert not list(Path(scratch).rglob("runs"))
         cluster.communicate(timeout=60)
     assert_same(out, home / "calm")
@@ -151,7 +155,7 @@ def test_two_ray_nodes_give_the_same_numbers_though_a_worker_is_killed(home):
 
 def test_only_changed_files_travel(tmp_path):
     names = ["study/clock.json", "checkpoint.safetensors", "metrics.jsonl", "run.json"]
-    write_files(tmp_path, dict.fromkeys([*sorted(names), ".lock"], b"1"))
+    write_files(tmp_path, dict.fromkeys([*sorted(names), ".lock", ".stitchrl-0.partial/run.json"], b"1"))
     sent = {}
     assert (
         list(changed_files(tmp_path, sent)) == names

@@ -1,7 +1,7 @@
 import sys
 
 from stitchrl.cli.options import Flag
-from stitchrl.console import stderr
+from stitchrl.console import show, stderr
 
 
 def study(
@@ -25,7 +25,7 @@ def study(
     from stitchrl.studies.study import study
 
     done = study(file, out=out, workers=workers, ray=ray, check=check)
-    print(done.table.markdown(), end="")
+    show(done.table.markdown().rstrip())
     if not check:
         stderr.print(f"The results and tables are in {done.folder}")
     if done.failures:

@@ -62,7 +62,7 @@ class RayScheduler:
         except self._ray.exceptions.RayTaskError as error:
             return Outcome(run, [str(error)])
         except (self._ray.exceptions.RayError, StopIteration) as error:
-            return Outcome(run, [f"Its worker died ({type(error).__name__})."], died=True)
+            return Outcome(run, [f"A worker process died ({type(error).__name__})."], died=True)
         write_files(run.folder, files)
         return None if errors is None else Outcome(run, errors)
 
@@ -102,7 +102,8 @@ def _work_remotely(job: Job, tasks: Tasks, files: Files) -> Iterator[tuple[Files
 
 def changed_files(folder: Path, sent: dict[str, tuple[int, ...]]) -> Files:
     """Those that differ from `sent`, which is brought up to date."""
-    names = [path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file()]
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    names = [name for name in names if "/." not in f"/{name}"]  # locks, and files that are half written
     files = {}
     for name in sorted(names, key=_rank, reverse=True):
         try:
@@ -115,7 +116,6 @@ def changed_files(folder: Path, sent: dict[str, tuple[int, ...]]) -> Files:
 
 def write_files(folder: Path, files: Files) -> None:
     for name in sorted(files, key=_rank):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with atomic(folder / name) as partial:
             partial.write_bytes(files[name])
 

@@ -1,10 +1,10 @@
 """One run's work, wherever it is done: train if need be, then score each variant that has no score yet."""
 
-import math
+import io
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,41 +14,33 @@ import gymnasium
 import torch
 from gymnasium.envs.registration import EnvSpec
 from pydantic import ValidationError
+from rich.text import Text
 
 from stitchrl.console import stderr
-from stitchrl.envs.simulators import is_driving, register
+from stitchrl.data.audit.audit import check
+from stitchrl.envs.simulators import register
 from stitchrl.errors import StitchError
-from stitchrl.evaluation.evaluate import evaluate
 from stitchrl.files import atomic
-from stitchrl.policy.policy import POLICY_FILE, load_policy
+from stitchrl.policy.policy import POLICY_FILE
 from stitchrl.runs.folder import RUN_FILE
 from stitchrl.runs.train import train
 from stitchrl.spaces import Record
-from stitchrl.studies.logs import StudyLog, Tasks, digest
+from stitchrl.studies.code import digest, package_digest
+from stitchrl.studies.logs import StudyLog, Tasks
+from stitchrl.studies.scoring import Score, Scoring
 from stitchrl.training.registry import Algorithm
 
 NOTES = "study"  # the folder, inside a run's, for what a study adds
+_PROGRESS = Path(NOTES, "clock.json")
 TICK = 2.0  # seconds between notes of the training time
 
 
-class Clock(Record):
-    seconds: float = 0.0  # over all attempts
+class Progress(Record):
+    """Of a run's training, over all attempts."""
+
+    seconds: float = 0.0
     finished: bool = False
-
-
-class Score(Record):
-    returns: list[float]
-    driving: dict[str, float]
-
-
-class Scoring(NamedTuple):
-    task: str
-    acting: dict[str, Any]
-    episodes: int
-    max_steps: int | None
-
-    def file(self, folder: Path) -> Path:
-        return folder / NOTES / f"score-{digest(*self)}.json"
+    warnings: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -59,11 +51,12 @@ class Job:
     options: dict[str, Any]  # of `train`
     simulators: list[EnvSpec]
     scorings: list[Scoring] = field(default_factory=list)
+    package: str = field(default_factory=package_digest)
 
     def register_simulators(self) -> None:
         for simulator in self.simulators:
-            if not register(simulator.id):
-                gymnasium.registry[simulator.id] = simulator
+            register(simulator.id)
+            gymnasium.registry[simulator.id] = simulator
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +68,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return all(read_note(Score, scoring.file(self.folder)) for scoring in self.job.scorings)
+        return all(read_score(self.folder, scoring) for scoring in self.job.scorings)
 
 
 class Outcome(NamedTuple):
@@ -93,17 +86,24 @@ class Scheduler(Protocol):
 def work(job: Job, tasks: Tasks, folder: Path, errors: list[str]) -> None:
     """In a worker's process. What goes wrong is added to `errors`."""
     torch.set_num_threads(1)  # sums depend on the number of threads
-    stderr.quiet = True  # the driver has shown the audit
     with noting(errors):
+        if package_digest() != job.package:
+            raise StitchError(
+                "Its worker has other code than the study began with. Give every node the same stitchrl, "
+                "PyTorch, NumPy and Gymnasium, and run the study again."
+            )
         job.register_simulators()
-        if not (read_clock(folder).finished and (folder / POLICY_FILE).exists()):
-            with _timed(folder):
-                data = tasks.get("", tasks)
-                train(data, job.algorithm.name, out=folder, quiet=True, **job.options)
-        for scoring in job.scorings:
-            if not read_note(Score, scoring.file(folder)):
-                with noting(errors):
-                    _write_note(_score(folder, scoring, job.options["seed"]), scoring.file(folder))
+        with _caught_warnings(tasks) as warned:
+            if not (read_progress(folder).finished and (folder / POLICY_FILE).exists()):
+                with _noting_progress(folder, warned):
+                    train(tasks.get(None, tasks), job.algorithm.name, out=folder, quiet=True, **job.options)
+            for scoring in job.scorings:
+                if not read_score(folder, scoring):
+                    with noting(errors):
+                        earlier = len(warned())
+                        score = scoring.score(folder, tasks[scoring.task], job.options["seed"])
+                        score = score.model_copy(update={"warnings": score.warnings + warned()[earlier:]})
+                        _write_note(score, _score_file(folder, scoring))
 
 
 @contextmanager
@@ -116,29 +116,36 @@ def noting(errors: list[str]) -> Iterator[None]:
         errors.append(traceback.format_exc().strip())
 
 
-def _score(folder: Path, scoring: Scoring, seed: int) -> Score:
-    policy = load_policy(folder, scoring.task or None, **scoring.acting)
-    assert policy.task.environment
-    # The default follows the machine's cores, and with it the batches of episodes.
-    workers = int(is_driving(policy.task.environment.id))
-    played = evaluate(
-        policy, None, scoring.episodes, seed=seed, max_steps=scoring.max_steps, workers=workers, quiet=True
-    )
-    if not math.isfinite(played.mean_return):
-        raise StitchError(f"The simulator gave a mean return of {played.mean_return}.")
-    return Score(
-        returns=played.returns, driving={name: metric.mean for name, metric in played.driving.items()}
-    )
+@contextmanager
+def _caught_warnings(tasks: Tasks) -> Iterator[Callable[[], list[str]]]:
+    """Yield a function that gives the warnings printed so far, but for the audit's, which the driver has shown."""
+
+    def lines() -> list[str]:
+        return [
+            line for line in Text.from_ansi(said.getvalue()).plain.splitlines() if line.startswith("Warning")
+        ]
+
+    stderr.quiet, stderr.file = False, (said := io.StringIO())  # a worker's console is its own
+    for data in tasks.values():
+        check(data)
+    audit = set(lines())
+    yield lambda: [line for line in lines() if line not in audit]
 
 
 @contextmanager
-def _timed(folder: Path) -> Iterator[None]:
-    """Note the time as it passes, so that a killed attempt's counts too."""
-    began, over = time.monotonic() - read_clock(folder).seconds, threading.Event()
+def _noting_progress(folder: Path, warned: Callable[[], list[str]]) -> Iterator[None]:
+    """Note the time and the warnings as they come, so that a killed attempt's count too."""
+    before, began, over = read_progress(folder), time.monotonic(), threading.Event()
 
     def note(finished: bool) -> None:
         if (folder / RUN_FILE).exists():  # until then, `train` wants an empty folder
-            _write_note(Clock(seconds=time.monotonic() - began, finished=finished), _clock_file(folder))
+            seconds, warnings = (
+                before.seconds + time.monotonic() - began,
+                dict.fromkeys(before.warnings + warned()),
+            )
+            _write_note(
+                Progress(seconds=seconds, finished=finished, warnings=list(warnings)), folder / _PROGRESS
+            )
 
     def tick() -> None:
         while not over.wait(TICK):
@@ -153,23 +160,26 @@ def _timed(folder: Path) -> Iterator[None]:
     note(True)
 
 
-def _clock_file(folder: Path) -> Path:
-    return folder / NOTES / "clock.json"
+def read_progress(folder: Path) -> Progress:
+    return _read_note(Progress, folder / _PROGRESS) or Progress()
 
 
-def read_clock(folder: Path) -> Clock:
-    return read_note(Clock, _clock_file(folder)) or Clock()
+def read_score(folder: Path, scoring: Scoring) -> Score | None:
+    return _read_note(Score, _score_file(folder, scoring))
 
 
-def read_note[R: Record](kind: type[R], path: Path) -> R | None:
+def _score_file(folder: Path, scoring: Scoring) -> Path:
+    return folder / NOTES / f"score-{digest(*scoring)}.json"
+
+
+def _read_note[R: Record](kind: type[R], path: Path) -> R | None:
     """None if it is missing or damaged: its work is then done again."""
     try:
         return kind.model_validate_json(path.read_bytes())
-    except FileNotFoundError, ValidationError:
+    except FileNotFoundError, NotADirectoryError, ValidationError:
         return None
 
 
 def _write_note(note: Record, path: Path) -> None:
-    path.parent.mkdir(exist_ok=True)
     with atomic(path) as partial:
-        partial.write_text(note.model_dump_json() + "\n")
+        partial.write_bytes(note.model_dump_json().encode() + b"\n")

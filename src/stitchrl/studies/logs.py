@@ -1,8 +1,6 @@
 """A study's logs: finding them, checking them, and telling when they have changed."""
 
 import glob
-import hashlib
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, get_type_hints
@@ -21,9 +19,12 @@ from stitchrl.envs.simulators import register
 from stitchrl.errors import StitchError, choices
 from stitchrl.runs.logs import LogRecord, LogSource, hold_out
 from stitchrl.runs.tasks import load_tasks
+from stitchrl.studies.code import digest
 from stitchrl.studies.spec import LogSpec, describe, expand
 
-Tasks = dict[str, Dataset]  # by name, which is empty for a lone task
+HOLDOUT = 0.2  # of the episodes of a log with no simulator
+
+type Tasks = dict[str | None, Dataset]  # by name, which a lone task has not
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +33,8 @@ class StudyLog:
 
     spec: LogSpec  # with its paths made absolute
     identity: str
-    records: dict[str, LogRecord]
-    references: dict[str, tuple[float, float] | None]
+    records: dict[str | None, LogRecord]
+    references: dict[str | None, tuple[float, float] | None]  # of the tasks that have a simulator
     simulators: list[EnvSpec]  # a worker has not seen the caller's own registrations
 
     @classmethod
@@ -46,21 +47,26 @@ class StudyLog:
         for name in given if isinstance(given, dict) else ():
             if name not in tasks:
                 raise StitchError(
-                    f"reference_returns names no task of this log: {name!r}. {choices(name, tasks)}"
+                    f"reference_returns names no task of this log: {name!r}. {choices(name, filter(None, tasks))}"
                 )
+        played = all(data.task.environment for data in tasks.values())
+        if spec.holdout is None:
+            spec = spec.model_copy(update={"holdout": 0.0 if played else HOLDOUT})
+        if not (played or spec.holdout):
+            raise StitchError(
+                "A log with no simulator is scored on held-out episodes. Give a holdout above 0."
+            )
         for name, data in tasks.items():
-            if not (environment := data.task.environment):
-                raise StitchError(
-                    "A study scores its runs in a simulator, and this log names none. Give `env`, or use "
-                    "`stitchrl train` and `stitchrl estimate`."
-                )
             check(data)
-            hold_out(data, spec.holdout)
-            with open_envs(None, 1, data.task, settings=spec.env_settings, workers=0):
-                simulators += filter(None, [register(environment.id)])
-            own = given.get(name) if isinstance(given, dict) else given
-            references[name] = (own[0], own[1]) if own else environment.reference_returns
-            records[name] = LogRecord.of(data, _source(spec, name, data), spec.holdout)
+            hold_out(data, holdout := spec.holdout or 0.0)
+            records[name] = LogRecord.of(data, _source(spec, name, data), holdout)
+            own = given.get(name or "") if isinstance(given, dict) else given
+            if environment := data.task.environment:
+                with open_envs(None, 1, data.task, settings=spec.env_settings, workers=0):
+                    simulators += filter(None, [register(environment.id)])
+                references[name] = (own[0], own[1]) if own else environment.reference_returns
+            elif own or spec.env_settings:
+                raise StitchError("reference_returns and env_settings need a simulator. Name it with `env`.")
         return cls(spec, _identity(spec, tasks), records, references, simulators), tasks
 
     def reopen(self) -> Tasks:
@@ -73,18 +79,13 @@ class StudyLog:
         }
 
 
-def digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
-
-
 def _identity(spec: LogSpec, tasks: Tasks) -> str:
     each = [(name, data.fingerprint, data.task.model_dump(mode="json")) for name, data in tasks.items()]
     return digest(each, spec.env_settings, spec.holdout)
 
 
 def _read(spec: LogSpec) -> Tasks:
-    tasks = load_tasks(spec.data, spec.env, lambda log, env: load(log, env=env, **spec.model_extra or {}))
-    return {name or "": data for name, data in tasks.items()}
+    return load_tasks(spec.data, spec.env, lambda log, env: load(log, env=env, **spec.model_extra or {}))
 
 
 def _check_options(spec: LogSpec) -> None:
@@ -117,7 +118,7 @@ def _locate(data: Any, folder: Path) -> Any:
     return str(path)
 
 
-def _source(spec: LogSpec, task: str, data: Dataset) -> LogSource:
+def _source(spec: LogSpec, task: str | None, data: Dataset) -> LogSource:
     """For `estimate` and `report` to find the log again."""
     guessed = LogSource.guess(data, data, None)
     names = guessed.names if task else [spec.data] if isinstance(spec.data, str) else list(spec.data)

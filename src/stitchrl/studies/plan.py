@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +12,11 @@ import torch
 from stitchrl.device import seeded
 from stitchrl.errors import StitchError, choices
 from stitchrl.evaluation.aggregate import normalised
-from stitchrl.studies.job import Job, Run, Score, Scoring, read_clock, read_note
-from stitchrl.studies.logs import StudyLog, Tasks, digest
+from stitchrl.studies.code import digest, package_digest, simulator_digest, source_digest
+from stitchrl.studies.job import Job, Run, read_progress, read_score
+from stitchrl.studies.logs import StudyLog, Tasks
 from stitchrl.studies.results import StudyResult
+from stitchrl.studies.scoring import Estimating, Playing, Scoring, check_estimator
 from stitchrl.studies.spec import (
     MethodSpec,
     StudySpec,
@@ -30,6 +31,7 @@ from stitchrl.training.registry import Algorithm, choose
 from stitchrl.training.trainer import Trainer
 
 RUNS = "runs"
+LONGEST_LABEL = 1000
 
 
 class Training(NamedTuple):
@@ -50,15 +52,17 @@ class Line(NamedTuple):
     scoring: Scoring
 
     def result(self, failed: bool) -> StudyResult:
-        if not (score := read_note(Score, self.scoring.file(self.run.folder))):
-            return self.blank.model_copy(update={"status": "failed" if failed else "pending"})
-        mean, reference = fmean(score.returns), self.blank.reference_returns
-        numbers = {
+        progress = read_progress(self.run.folder)
+        if not (score := read_score(self.run.folder, self.scoring)):
+            status = "failed" if failed else "pending"
+            return self.blank.model_copy(update={"status": status, "warnings": progress.warnings})
+        mean, reference = score.mean_return, self.blank.reference_returns
+        numbers = score.model_dump(exclude={"returns"}) | {
             "status": "done",
-            "score": normalised(mean, reference) if reference else None,
+            "score": normalised(mean, reference) if reference and mean is not None else None,
             "mean_return": mean,
-            "driving": score.driving,
-            "train_seconds": round(read_clock(self.run.folder).seconds, 1),
+            "warnings": progress.warnings + score.warnings,
+            "train_seconds": round(progress.seconds, 1),
         }
         return self.blank.model_copy(update=numbers)
 
@@ -76,8 +80,9 @@ class StudyPlan:
         spec = read_spec(path)
         plan = StudyPlan(path, spec, (out or output_folder(path, spec)).absolute())
         with error_context(path):
+            check_estimator(spec.estimate)
             trainings = list(_trainings(spec))
-            rows = _row_labels(spec, trainings)
+            rows = {label: place for place, label in enumerate(_row_labels(spec, trainings))}
             for name, log_spec in spec.logs.items():
                 if users := [each for each in trainings if name in (each.method.logs or spec.logs)]:
                     with error_context(f"logs.{name}"):
@@ -85,7 +90,7 @@ class StudyPlan:
                     for training in users:
                         with error_context(f"{training.key} on logs.{name}"):
                             plan._add(training, name, log, tasks)
-        plan.lines.sort(key=lambda line: rows.index(line.blank.row))
+        plan.lines.sort(key=lambda line: rows[line.blank.row])
         return plan
 
     def _add(self, training: Training, name: str, log: StudyLog, tasks: Tasks) -> None:
@@ -99,9 +104,10 @@ class StudyPlan:
 
         # The folder is named after all that decides the weights, so no change can meet an old result.
         options = settings.model_dump(mode="json") | {"device": spec.device}
-        home = Path(
-            RUNS, _slug(name), f"{_slug(algorithm.name)}-{digest(log.identity, algorithm.name, options)}"
-        )
+        code = digest(package_digest(), source_digest(algorithm.method))
+        identity = digest(log.identity, algorithm.name, options, code)
+        home = Path(RUNS, _slug(name), f"{_slug(algorithm.name)}-{identity}")
+        simulators, episodes = simulator_digest(log.simulators), method.episodes or spec.episodes
         options |= {
             "preset": method.preset,
             "env_settings": log.spec.env_settings,
@@ -112,7 +118,12 @@ class StudyPlan:
             title = f"{training.label} on {name}, seed {seed}"
             run = self.runs.setdefault(place, Run(title, self.folder / place, log, job))
             for (row, acting), task in product(variants.items(), tasks):
-                scoring = Scoring(task, acting, method.episodes or spec.episodes, spec.max_steps)
+                played = task in log.references
+                scoring = (
+                    Playing(task, acting, episodes, spec.max_steps, simulators)
+                    if played
+                    else Estimating(task, acting, spec.estimate)
+                )
                 run.job.scorings.append(scoring)
                 blank = StudyResult(
                     row=row,
@@ -120,8 +131,8 @@ class StudyPlan:
                     task=task,
                     seed=seed,
                     updates=settings.steps,
-                    episodes=scoring.episodes,
-                    reference_returns=log.references[task],
+                    episodes=episodes if played else None,
+                    reference_returns=log.references.get(task),
                     method=training.label,
                     algo=algorithm.name,
                     preset=method.preset,
@@ -129,6 +140,7 @@ class StudyPlan:
                     acting=acting,
                     baseline=row == spec.baseline,
                     data=log.records[task].fingerprint,
+                    code=digest(code, simulators),
                     run=place.as_posix(),
                 )
                 self.lines.append(Line(blank, run, scoring))
@@ -179,7 +191,10 @@ def _label(start: str, values: Values) -> str:
     def show(value: Any) -> str:
         return "/".join(map(show, value.values())) if isinstance(value, dict) else str(value)
 
-    return ", ".join([start, *(f"{key}={show(value)}" for key, value in values.items())])
+    label = ", ".join([start, *(f"{key}={show(value)}" for key, value in values.items())])
+    if len(label) > LONGEST_LABEL:
+        raise StitchError(f"The row {label[:40]!r}... has a label of over {LONGEST_LABEL:,} characters.")
+    return label
 
 
 def _row_labels(spec: StudySpec, trainings: list[Training]) -> list[str]:

@@ -5,14 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import ConfigDict, JsonValue, model_validator
+from pydantic import ConfigDict, JsonValue, field_validator, model_validator
 
 from stitchrl.errors import StitchError, check_version
-from stitchrl.files import atomic
+from stitchrl.outputs import Output
 from stitchrl.spaces import Record
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.jsonl"
+
+type Measure = Literal["score", "return", "gain"]
 
 
 class StudyResult(Record):
@@ -22,14 +24,17 @@ class StudyResult(Record):
 
     row: str
     log: str
-    task: str = ""  # of a multi-task log
+    task: str | None = None  # of a multi-task log
     seed: int
     status: Literal["done", "failed", "pending"] = "pending"
     score: float | None = None  # normalised; None without reference returns
     mean_return: float | None = None
+    gain: float | None = None  # over the logger, as estimated, where there is no simulator
+    verdict: str | None = None  # that estimate's
+    warnings: list[str] = []
     train_seconds: float | None = None
     updates: int
-    episodes: int
+    episodes: int | None  # played; None where there is no simulator
     driving: dict[str, float] = {}
     reference_returns: tuple[float, float] | None = None
     method: str  # the row's label without its variant
@@ -39,6 +44,7 @@ class StudyResult(Record):
     acting: dict[str, JsonValue] = {}
     baseline: bool = False
     data: str  # the log's fingerprint
+    code: str | None = None  # a fingerprint of the code that gave it
     run: str  # its folder, within the study's
     format_version: int = FORMAT_VERSION
 
@@ -47,9 +53,18 @@ class StudyResult(Record):
         return f"{self.log}: {self.task}" if self.task else self.log
 
     @property
-    def value(self) -> float | None:
+    def measure(self) -> Measure:
         """What its table shows."""
-        return self.score if self.reference_returns else self.mean_return
+        return "gain" if self.episodes is None else "score" if self.reference_returns else "return"
+
+    @property
+    def value(self) -> float | None:
+        return {"score": self.score, "return": self.mean_return, "gain": self.gain}[self.measure]
+
+    @field_validator("task")
+    @classmethod
+    def _empty_is_none(cls, task: str | None) -> str | None:
+        return task or None  # as earlier releases wrote it
 
     @model_validator(mode="after")
     def _done_has_a_value(self) -> Self:
@@ -59,8 +74,7 @@ class StudyResult(Record):
 
 
 def write_results(folder: Path, results: Iterable[StudyResult]) -> None:
-    with atomic(folder / RESULTS_FILE) as partial:
-        partial.write_bytes("".join(result.model_dump_json() + "\n" for result in results).encode())
+    RESULTS.write(folder / RESULTS_FILE, "".join(line.model_dump_json() + "\n" for line in results).encode())
 
 
 def read_results(path: Path) -> list[StudyResult]:
@@ -77,8 +91,11 @@ def read_results(path: Path) -> list[StudyResult]:
             results.append(StudyResult.model_validate(fields))
         except StitchError:
             raise
-        except ValueError, KeyError, TypeError:
+        except ValueError, KeyError, TypeError, RecursionError:
             raise StitchError(f"{path}, line {number} is not a study's result.") from None
     if not results:
         raise StitchError(f"{path} holds no results.")
     return results
+
+
+RESULTS = Output("a study's results", read_results)

@@ -1,6 +1,7 @@
 """A study's table, from its results alone."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +13,37 @@ from numpy.typing import NDArray
 
 from stitchrl.errors import StitchError, choices
 from stitchrl.evaluation.aggregate import Figure, bootstrap, probability_of_improvement
-from stitchrl.files import atomic
+from stitchrl.outputs import Output
 from stitchrl.studies import formats
-from stitchrl.studies.results import StudyResult, read_results
+from stitchrl.studies.results import Measure, StudyResult, read_results
 
-TABLE_FILES = ("table.md", "table.csv", "table.tex")
+
+def _table_file(pattern: str) -> Output:
+    """The whole file must fit, since a table with someone's notes added is theirs."""
+    return Output("a study's table", lambda path: re.fullmatch(pattern, path.read_text(encoding="utf-8")))
+
+
+_FILES = {
+    "table.md": _table_file(r"\| Method +\| +Seeds \|.*\n(\|.*\n)+\nCells give the mean ± .*\n"),
+    "table.csv": _table_file(
+        r"method,(?>.*,mean,mean low,mean high,iqm,iqm low,iqm high,).*\n([^,\n]*,.*\n)+"
+    ),
+    "table.tex": _table_file(r"% Cells give the mean ± (?s:.*)\\end\{tabular\}\n"),
+}
+
+
+def check_tables(folder: Path) -> None:
+    """Refuse a folder in which a table would replace someone else's file."""
+    for name, kind in _FILES.items():
+        kind.check(folder / name)
 
 
 class Cell(NamedTuple):
     values: list[float]  # of the seeds that finished
     seeds: int
     failed: int
+    inconclusive: int  # of the estimates
+    warned: int
 
     @property
     def mean(self) -> float | None:
@@ -43,7 +64,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class StudyTable:
-    columns: dict[str, bool]  # whether each has normalised scores, rather than returns
+    columns: dict[str, Measure]
     rows: list[Row]
     baseline: str
 
@@ -72,10 +93,11 @@ class StudyTable:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write table.md, table.csv and table.tex."""
-        (home := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
-        for name, text in zip(TABLE_FILES, (self.markdown(), self.csv(), self.latex()), strict=True):
-            with atomic(home / name) as partial:
-                partial.write_bytes(text.encode())
+        check_tables(home := Path(folder).expanduser())
+        for (name, kind), text in zip(
+            _FILES.items(), (self.markdown(), self.csv(), self.latex()), strict=True
+        ):
+            kind.write(home / name, text.encode())
 
     def text(self) -> list[list[str]]:
         """The heading and the rows, rounded but not escaped."""
@@ -94,6 +116,10 @@ class StudyTable:
             "Cells give the mean ± the standard deviation over seeds, as normalised scores unless marked as "
             "returns. Brackets give 95% stratified bootstrap intervals."
         ]
+        if "gain" in self.columns.values():
+            notes.append("A gain is over the logger, as estimated on held-out episodes, with no simulator.")
+        if any(cell.warned for row in self.rows for cell in row.cells.values()):
+            notes.append("The results file has the runs' warnings.")
         if not _poolable(self.columns):
             notes.append("There is no mean or IQM, because some logs have no reference returns.")
         if any(_matrix(row.cells, self.columns) is None for row in self.rows):
@@ -103,14 +129,16 @@ class StudyTable:
         return notes
 
     def _headings(self) -> list[str]:
-        return [column if scored else f"{column} (return)" for column, scored in self.columns.items()]
+        return [
+            name if measure == "score" else f"{name} ({measure})" for name, measure in self.columns.items()
+        ]
 
     def _places(self, column: str) -> int:
         """One decimal, or more where the column's returns are too small for three digits to show."""
         values = [
             abs(value) for row in self.rows if column in row.cells for value in row.cells[column].values
         ]
-        if self.columns[column] or not any(values):
+        if self.columns[column] == "score" or not any(values):
             return 1
         return max(1, 2 - int(np.floor(np.log10(max(values)))))
 
@@ -132,14 +160,16 @@ def study_table(
     """
     lines = read_results(Path(results).expanduser()) if isinstance(results, str | os.PathLike) else results
     lines = _pick(_pick(lines, "log", logs), "row", rows)
-    columns = {line.column: bool(line.reference_returns) for line in lines}
+    columns = {line.column: line.measure for line in lines}
     grouped: dict[str, dict[str, dict[int, StudyResult]]] = {}
     for line in lines:
         seeds = grouped.setdefault(line.row, {}).setdefault(line.column, {})
         if seeds.setdefault(line.seed, line) is not line:
             raise StitchError(f"The results have {line.row} on {line.column}, seed {line.seed}, twice.")
-        if bool(line.reference_returns) != columns[line.column]:
-            raise StitchError(f"Only some of the results on {line.column} have reference returns.")
+        if line.measure != columns[line.column]:
+            raise StitchError(
+                f"The results on {line.column} mix a {line.measure} with a {columns[line.column]}."
+            )
     baseline = baseline or next((line.row for line in lines if line.baseline), lines[0].row)
     if baseline not in grouped:
         raise StitchError(f"There is no row {baseline!r}. {choices(baseline, grouped)}")
@@ -169,14 +199,16 @@ def _pick(lines: Sequence[StudyResult], key: str, names: Sequence[str] | None) -
 def _gather(seeds: dict[int, StudyResult]) -> Cell:
     lines = [seeds[seed] for seed in sorted(seeds)]
     values = [line.value for line in lines if line.value is not None]
-    return Cell(values, len(lines), sum(line.status == "failed" for line in lines))
+    failed = sum(line.status == "failed" for line in lines)
+    inconclusive = sum(line.verdict == "inconclusive" for line in lines)
+    return Cell(values, len(lines), failed, inconclusive, sum(bool(line.warnings) for line in lines))
 
 
-def _poolable(columns: dict[str, bool]) -> bool:
-    return all(columns.values()) or len(columns) == 1
+def _poolable(columns: dict[str, Measure]) -> bool:
+    return set(columns.values()) == {"score"} or len(columns) == 1
 
 
-def _matrix(cells: dict[str, Cell], columns: dict[str, bool]) -> NDArray[np.float64] | None:
+def _matrix(cells: dict[str, Cell], columns: dict[str, Measure]) -> NDArray[np.float64] | None:
     """[runs, tasks], unless any is missing."""
     counts = {count for cell in cells.values() for count in (cell.seeds, len(cell.values))}
     if len(cells) < len(columns) or len(counts) > 1:
@@ -189,6 +221,7 @@ def _cell(cell: Cell | None, places: int) -> str:
         return "–"
     parts = [f"{number:z.{places}f}" for number in (cell.mean, cell.deviation) if number is not None]
     gaps = {"failed": cell.failed, "pending": cell.seeds - len(cell.values) - cell.failed}
+    gaps |= {"inconclusive": cell.inconclusive, "warned": cell.warned}
     gap = ", ".join(f"{count} of {cell.seeds} {word}" for word, count in gaps.items() if count)
     return " ± ".join(parts) + (f" ({gap})" if gap else "") if parts else gap
 
