@@ -28,7 +28,7 @@ def task_of(env: EnvInfo, environment: Environment | None) -> Task:
     parts, kinds = {}, {}
     for name, space in leaves(env.action_space).items():
         low, high = bounds(space)
-        if not np.isfinite([low, high]).all():
+        if not np.isfinite(np.stack([low, high])).all():
             raise StitchError(f"Collecting draws random actions, so they need bounds. {space} has none.")
         kinds[name] = not isinstance(space, Box)
         parts[name] = (

@@ -155,7 +155,7 @@ def _are_named(names: list[str]) -> bool:
     return not all(name.partition("/")[0].isdigit() for name in names)
 
 
-def _parts(space: Dict | Tuple) -> dict[Any, Space[Any]]:
+def _parts(space: Dict | Tuple[Any]) -> dict[Any, Space[Any]]:
     return dict(space.items() if isinstance(space, Dict) else enumerate(space))
 
 

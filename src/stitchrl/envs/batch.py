@@ -88,9 +88,8 @@ class VectorEnvs(EnvBatch):
     def step(self, actions: Mapping[int, Any]) -> list[Step]:
         space, vector = self.about.action_space, self._vector
         rows = [actions[row] if row in actions else self._any_action(row) for row in range(self.count)]
-        seen, rewards, terminated, truncated, self._infos = vector.step(
-            concatenate(space, rows, create_empty_array(space, self.count))
-        )
+        batch: Any = create_empty_array(space, self.count)
+        seen, rewards, terminated, truncated, self._infos = vector.step(concatenate(space, rows, batch))
         seen, ended = self._rows(seen), np.logical_or(terminated, truncated)
         for row in np.flatnonzero(self._infos.get("_final_obs", ())):  # these have been reset already
             seen[row] = self._infos["final_obs"][row]

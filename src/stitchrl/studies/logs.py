@@ -44,10 +44,10 @@ class StudyLog:
         spec = spec.model_copy(update={"data": _locate(spec.data, folder)})
         tasks, records, references, simulators = _read(spec), {}, {}, list[EnvSpec]()
         given = spec.reference_returns
-        for name in given if isinstance(given, dict) else ():
-            if name not in tasks:
+        for task in given if isinstance(given, dict) else ():
+            if task not in tasks:
                 raise StitchError(
-                    f"reference_returns names no task of this log: {name!r}. {choices(name, filter(None, tasks))}"
+                    f"reference_returns names no task of this log: {task!r}. {choices(task, filter(None, tasks))}"
                 )
         played = all(data.task.environment for data in tasks.values())
         if spec.holdout is None:
