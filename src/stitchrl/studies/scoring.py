@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 from stitchrl.data.dataset import Dataset
 from stitchrl.envs.simulators import is_driving
 from stitchrl.errors import StitchError
-from stitchrl.estimation.candidates import Candidate
-from stitchrl.estimation.estimate import estimate_open
+from stitchrl.estimation.estimate import estimate
 from stitchrl.estimation.fqe import FQESettings
 from stitchrl.evaluation.evaluate import evaluate
 from stitchrl.policy.policy import load_policy
-from stitchrl.runs.logs import LogRecord
 from stitchrl.settings import parse
 from stitchrl.spaces import Record
 
@@ -62,12 +60,13 @@ class Estimating(NamedTuple):
     settings: dict[str, Any]  # the estimator's
 
     def score(self, folder: Path, data: Dataset, seed: int) -> Score:
-        run = Candidate(load_policy(folder, self.task, **self.acting), LogRecord.beside(folder, self.task))
-        estimate = estimate_open({"The policy": run}, data, self.settings, seed, quiet=True)
-        [found] = estimate.policies
+        run = load_policy(folder, self.task, **self.acting) if self.acting else folder
+        task = None if self.acting else self.task
+        estimated = estimate(run, data, task=task, seed=seed, quiet=True, **self.settings)
+        [found] = estimated.policies
         if not math.isfinite(found.gain):
             raise StitchError(f"The estimate gave a gain of {found.gain}.")
-        return Score(gain=found.gain, verdict=found.verdict, warnings=[] if estimate.held_out else [SEEN])
+        return Score(gain=found.gain, verdict=found.verdict, warnings=[] if estimated.held_out else [SEEN])
 
 
 type Scoring = Playing | Estimating
