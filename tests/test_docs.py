@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import tables
+from figures import tables
 
 import stitchrl
 from stitchrl.training.registry import algorithms
