@@ -126,7 +126,7 @@ def test_pickled_layouts(write, assert_same):
         "actions": log["actions"].astype(">f8"),
     }
     assert_same(load(write(pickle.dumps(odd | {"rewards": list(log["rewards"])}))), load(log))
-    with pytest.raises(StitchError, match="episode 1: 'actions' has length 19"):
+    with pytest.raises(StitchError, match="episode 1: 'rewards' has length 20 for 19 actions"):
         load([log, log | {"actions": log["actions"][1:]}])
 
 

@@ -1,14 +1,11 @@
 """The one form of every Atari log, whatever it was read from."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stitchrl.data.dataset import Dataset
-from stitchrl.data.origin import Finding
 from stitchrl.envs import atari
 from stitchrl.spaces import DiscreteActions, Observations, Task
 
@@ -58,7 +55,3 @@ def episode(
         action_masks=np.broadcast_to(atari.action_mask(game), (steps, atari.ACTIONS)),
         life_lost=None if lives is None else np.diff(np.asarray(lives, dtype=np.int64)) < 0,
     )
-
-
-def noted(data: Dataset, findings: Sequence[Finding]) -> Dataset:
-    return replace(data, origin=replace(data.source, findings=tuple(findings)))

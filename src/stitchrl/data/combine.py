@@ -179,25 +179,7 @@ def _join_actions(parts: Sequence[Steps], keep_labels: bool) -> tuple[Actions, N
         space = DiscreteActions(labels=tuple(np.unique(np.concatenate(labels)).tolist()))
         indices = [space.encode(own)[part.actions] for part, own in zip(parts, labels, strict=True)]
         return space, np.concatenate(indices)
-    named = [_logged_actions(part) for part in parts]
-    folded = [{fold(name): values for name, values in own.items()} for own in named]
-    logged = {
-        name: np.concatenate(
-            [own[fold(name)] if len(own) > 1 else next(iter(own.values())) for own in folded]
-        )
-        for name in named[0]
-    }
-    kinds = {part.name: part.space.kind for part in first.parts} if first.kind == "mixed" else {}
-    return logged_actions.encode(logged, {name: kinds.get(name, first.kind) == "discrete" for name in logged})
-
-
-def _logged_actions(part: Steps) -> dict[str, NDArray[Any]]:
-    space = part.task.actions
-    if space.kind == "mixed":
-        return space.decode(part.actions)
-    if space.kind == "continuous" and space.columns:
-        return dict(zip(space.columns, np.hsplit(part.actions, space.size), strict=True))
-    return {logged_actions.UNNAMED: space.decode(part.actions)}
+    return logged_actions.refit(parts)
 
 
 def _only_mask(data: Steps) -> NDArray[np.bool_] | None:

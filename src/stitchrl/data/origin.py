@@ -76,3 +76,7 @@ class Origin:
 def count(number: int | np.integer[Any], noun: str) -> str:
     """Such as "1 row" and "1,200 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,7 +1,8 @@
 """The arrays of a log. `Dataset` adds the methods that read, combine and save them."""
 
 import hashlib
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
-from stitchrl.data.origin import Origin, Places
+from stitchrl.data.origin import Finding, Origin, Places
 from stitchrl.data.storage import frames
 from stitchrl.spaces import Actions, Task
 
@@ -66,6 +67,11 @@ class Steps:
     @classmethod
     def of(cls, steps: Steps) -> Self:
         return cls(**{column.name: getattr(steps, column.name) for column in fields(steps)})
+
+    def noted(self, findings: Sequence[Finding]) -> Self:
+        if not findings:
+            return self
+        return replace(self, origin=replace(self.source, findings=(*self.source.findings, *findings)))
 
     @property
     def steps(self) -> int:

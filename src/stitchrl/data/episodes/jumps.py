@@ -34,3 +34,13 @@ def resets_lie_at(shift: int, sizes: NDArray[np.float32], last: NDArray[np.bool_
         return False
     at_end, shifted = sizes[ends], sizes[ends + shift]
     return bool(np.median(at_end) < 2 and np.median(shifted) > 3 and np.mean(shifted / 2 > at_end) >= 0.8)
+
+
+def runs_on(observations: NDArray[Any], rows: NDArray[Any]) -> bool:
+    """Whether the steps from these rows, none of them the first or the last, are ordinary ones and not resets."""
+    sizes, flat = step_sizes(observations), observations.reshape(len(observations), -1)[:, :512]
+    these, those = np.random.default_rng(0).integers(len(flat), size=(2, 1000))
+    with np.errstate(all="ignore"):
+        apart = np.median(np.abs(np.subtract(flat[these], flat[those], dtype=float)), axis=0)
+        moved = np.quantile(np.abs(np.subtract(flat[rows + 1], flat[rows], dtype=float)), 0.75, axis=0)
+    return bool((moved < apart / 4).any() and np.median(sizes[rows]) <= 3 * np.median(sizes[rows - 1]))

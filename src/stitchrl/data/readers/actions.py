@@ -1,6 +1,6 @@
 """Deciding which of a log's actions are choices and which are amounts, and encoding them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding, Places
 from stitchrl.data.readers.encoding import MOST_CATEGORIES, as_array, as_floats
 from stitchrl.data.readers.rows import Rows
+from stitchrl.data.steps import Steps
 from stitchrl.errors import StitchError
 from stitchrl.spaces import (
     ActionPart,
@@ -54,7 +55,8 @@ def column_names(name: str, part: NDArray[Any]) -> list[str]:
 def decide(parts: Parts, rows: Rows, options: Options, space: Any) -> Kinds:
     """As the user says, else the Gymnasium action `space`, else the log, else by the look of the values."""
     if options.discrete is None and space is not None:
-        return _declared(parts, space, rows.places.name)
+        limits = limits_of(parts, space, rows.places.name)
+        return {name: [discrete for _, _, discrete in own] for name, own in limits.items()}
     if (told := rows.discrete if options.discrete is None else options.discrete) is not None:
         return dict(told) if isinstance(told, Mapping) else dict.fromkeys(parts, told)
     wanted = options.categorical or ()
@@ -89,11 +91,35 @@ def encode(parts: Parts, kinds: Kinds) -> tuple[Actions, NDArray[Any]]:
         if space.size > MOST_CATEGORIES:
             raise StitchError(
                 f"The action {name!r} has {space.size:,} different values, and a choice may have "
-                f"{MOST_CATEGORIES:,}. --discrete is for all the actions; --categorical names single ones."
+                f"{MOST_CATEGORIES:,}. Round it, or let it be read as an amount."
             )
         spaces.append(ActionPart(name=name, space=space))
         blocks.append(indices.astype(np.float32)[:, None])
     return MixedActions(parts=tuple(spaces)), np.hstack(blocks)
+
+
+def logged(data: Steps) -> Parts:
+    """A dataset's actions as its log had them."""
+    space = data.task.actions
+    if space.kind == "mixed":
+        return space.decode(data.actions)
+    if space.kind == "continuous" and space.columns:
+        return dict(zip(space.columns, np.hsplit(data.actions, space.size), strict=True))
+    return {UNNAMED: space.decode(data.actions)}
+
+
+def refit(datasets: Sequence[Steps]) -> tuple[Actions, NDArray[Any]]:
+    """The datasets' actions end to end, in a space of just those."""
+    first, named = datasets[0].task.actions, [logged(data) for data in datasets]
+    folded = [{fold(name): values for name, values in own.items()} for own in named]
+    parts = {
+        name: np.concatenate(
+            [own[fold(name)] if len(own) > 1 else next(iter(own.values())) for own in folded]
+        )
+        for name in named[0]
+    }
+    kinds = {part.name: part.space.kind for part in first.parts} if first.kind == "mixed" else {}
+    return encode(parts, {name: kinds.get(name, first.kind) == "discrete" for name in parts})
 
 
 def encode_masks(
@@ -172,34 +198,16 @@ def _guess(
     return discrete
 
 
-def _leaves(space: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    if not hasattr(space, "spaces"):
-        yield name, space
-        return
-    for key, part in space.spaces.items() if isinstance(space.spaces, dict) else enumerate(space.spaces):
-        yield from _leaves(part, f"{name}/{key}".lstrip("/"))
-
-
-def _limits(space: Any) -> Iterator[tuple[float, float, bool]]:
-    """For each number of a Gymnasium action: the least, the greatest, and whether it is a choice."""
-    match type(space).__name__:
-        case "Box":
-            low, high = space.low, space.high
-        case "Discrete" | "MultiDiscrete":
-            low, high = space.start, space.start + getattr(space, "nvec", getattr(space, "n", 0)) - 1
-        case "MultiBinary":
-            low, high = np.zeros(space.shape), np.ones(space.shape)
-        case _:
-            raise StitchError(f"The environment's actions hold {space}, which cannot be learned.")
-    for least, most in zip(np.ravel(low).tolist(), np.ravel(high).tolist(), strict=True):
-        yield least, most, type(space).__name__ != "Box"
-
-
-def _limits_of(parts: Parts, space: Any, source: str) -> dict[str, list[tuple[float, float, bool]]]:
+def limits_of(parts: Parts, space: Any, source: str) -> dict[str, list[tuple[float, float, bool]]]:
     """The limits of each part's columns. Parts are matched by name if they can be, and else by position."""
-    leaves = dict(_leaves(space))
+    from stitchrl.envs import actions
+
+    leaves = actions.leaves(space)
+    order = parts if set(parts) == set(leaves) else leaves
     limits = [
-        limit for name in (parts if set(parts) == set(leaves) else leaves) for limit in _limits(leaves[name])
+        (column.low, column.high, column.discrete)
+        for name in order
+        for column in actions.columns(leaves[name])
     ]
     columns = [column for part in parts.values() for column in _columns(part)]
     if len(limits) != len(columns) or not all(
@@ -209,10 +217,6 @@ def _limits_of(parts: Parts, space: Any, source: str) -> dict[str, list[tuple[fl
         example = ", ".join(str(part[0]) for part in parts.values())
         raise StitchError(
             f"The actions of {source}, such as {example}, do not all fit the environment's, {space}. "
-            "Check --env."
+            "Is the log of another simulator?"
         )
     return {name: [limits.pop(0) for _ in range(part[0].size)] for name, part in parts.items()}
-
-
-def _declared(parts: Parts, space: Any, source: str) -> Kinds:
-    return {name: [limit[2] for limit in own] for name, own in _limits_of(parts, space, source).items()}

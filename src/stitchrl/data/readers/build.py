@@ -1,17 +1,18 @@
 """From a reader's rows to a Dataset. Every format is checked and cut into episodes here, in one way."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stitchrl.data.audit import extremes
-from stitchrl.data.episodes import boundaries, jumps
+from stitchrl.data.episodes import boundaries, jumps, spare_rows
 from stitchrl.data.episodes.boundaries import Boundaries, Flags, lengths_of
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding, Origin, count
-from stitchrl.data.readers import actions, encoding
+from stitchrl.data.readers import action_range, actions, encoding
 from stitchrl.data.readers.rows import Rows
 from stitchrl.data.steps import Steps
 from stitchrl.envs import catalog
@@ -19,7 +20,10 @@ from stitchrl.errors import StitchError
 from stitchrl.spaces import Observations, Task
 
 FLAGS = ("terminals", "timeouts", "dones")
-PER_STEP = ("rewards", *FLAGS, "action_masks", "action_probs")
+PER_STEP = ("rewards", *FLAGS, "starts", "action_masks", "action_probs")
+DROPPED = "dropped by --bad-rows"
+
+type Fault = tuple[str, NDArray[Any]]  # a column, and its bad rows
 
 
 def build(rows: Rows, options: Options) -> Steps:
@@ -28,6 +32,7 @@ def build(rows: Rows, options: Options) -> Steps:
     traits = catalog.traits(environment) if environment and options.env else catalog.Traits()
 
     _make_arrays(rows)
+    rows.findings += encoding.check_images(rows.observations, rows.places.name, options)
     rows.categories = encoding.declared_categories(traits.observation_space) | rows.categories
     space = rows.space or encoding.encode_observations(
         rows, options, [*filter(None, rows.actions), *_action_columns(rows)]
@@ -36,18 +41,30 @@ def build(rows: Rows, options: Options) -> Steps:
     _note_other_observations(rows, space, traits)
     _make_flags(rows)
     finals, has_final = _take_extra_observations(rows)  # one of `finals` for each row that has one
-    bad = _bad_rows(rows, space, finals, options)
+    if options.terminal is None:
+        boundaries.read_limit_as_timeout(rows)
+    for reason, find in (
+        ("unfilled", partial(spare_rows.unfilled, space=space)),
+        ("after a terminal", spare_rows.after_the_end),
+    ):
+        if (spare := find(rows)).any():
+            finals, has_final = finals[~spare[has_final]], has_final[~spare]
+            _leave_out(rows, spare, reason)
+    keep = np.ones_like(has_final)
+    faults = [*_faults(rows, space, finals, has_final), *_absurd(rows, space, keep, options)]
+    if faults:
+        _report_faults(rows, faults, options)
 
     cuts = boundaries.find(rows, options.time_limit or traits.time_limit)
     if rows.next_observations is not None:
-        finals, has_final = rows.next_observations, np.ones_like(bad)
+        finals, has_final = rows.next_observations, np.ones_like(keep)
     _note_unfinished(rows, cuts)
-    keep = np.ones_like(bad)
-    carried = np.zeros(len(bad), dtype=np.float32)  # rewards of dropped rows, at the row after
+    carried = np.zeros(len(keep), dtype=np.float32)  # rewards of dropped rows, at the row after
     if not has_final.any() and _has_final_rows(rows, cuts, options):
         finals, has_final = _take_final_rows(rows, cuts, keep, carried)
-    if bad.any():
-        _drop_bad_rows(rows, cuts, keep, bad, options)
+    while faults:  # without its worst values, a column may show others
+        _drop_bad_rows(rows, cuts, keep, faults, options)
+        faults = _absurd(rows, space, keep, options)
 
     steps: Any = slice(None) if keep.all() else np.flatnonzero(keep)  # a slice copies nothing
     ends = np.flatnonzero(cuts.last & keep)
@@ -60,7 +77,7 @@ def build(rows: Rows, options: Options) -> Steps:
     if masks is not None:
         first = np.min(getattr(traits.action_space, "start", rows.first_action))
         masks = actions.encode_masks(masks[steps], action_space, encoded, first, places)
-    return Steps(
+    data = Steps(
         task=Task(observations=space, actions=action_space, environment=environment),
         observations=rows.observations[steps],
         actions=encoded,
@@ -79,11 +96,12 @@ def build(rows: Rows, options: Options) -> Steps:
         continuing=rows.continuing,
         reward_expression=rows.reward_expression,
     )
+    return action_range.fit(data, traits.action_space, options)
 
 
 def _make_arrays(rows: Rows) -> None:
     if rows.dones is None and rows.not_done is not None:
-        rows.dones = 1 - rows.not_done
+        rows.dones = 1 - encoding.as_floats(rows.not_done, "not_done flags")
     logs = rows.action_log_probs
     if rows.action_probs is None and logs is not None and logs.size == len(logs):
         rows.action_probs = np.exp(logs.clip(max=80))
@@ -94,6 +112,12 @@ def _make_arrays(rows: Rows) -> None:
         array = encoding.as_array(values, what)
         if not len(array):
             raise StitchError(f"{rows.places.name} has no steps.")
+        if (
+            field == "action_probs"
+            and array.ndim == 2
+            and array.shape == getattr(rows.actions, "shape", None)
+        ):
+            array = encoding.as_floats(array, what).prod(axis=1)  # a density for each of the action's columns
         if field != "action_masks":
             if array[0].size != 1:
                 raise StitchError(f"The {what} must be one value for each step, not shape {array.shape}.")
@@ -127,13 +151,13 @@ def _note_other_observations(rows: Rows, space: Observations, traits: catalog.Tr
         if space.shape[0] != theirs and (space.shape[0], theirs) != catalog.PADDED_ANT:
             message = (
                 f"The log has {space.shape[0]} observations and the environment {theirs}, so a policy cannot be "
-                "evaluated there. Check --env and --observations."
+                "evaluated there."
             )
             rows.findings.append(Finding("other_observations", message))
 
 
 def _make_flags(rows: Rows) -> None:
-    for field in FLAGS:
+    for field in (*FLAGS, "starts"):
         if (values := getattr(rows, field)) is None or values.dtype == bool:
             continue
         name, empty = rows.names.get(field, field), np.isnan(values)
@@ -148,13 +172,13 @@ def _make_flags(rows: Rows) -> None:
 def _take_extra_observations(rows: Rows) -> tuple[NDArray[Any], Flags]:
     """Move out the last of each episode's T + 1 observations. Returns them, and the rows that they follow."""
     steps, observations = len(rows.rewards), rows.observations
-    last = np.zeros(steps, dtype=bool)
     if len(observations) == steps:
-        return observations[:0], last
-    for flags in (rows.terminals, rows.timeouts, rows.dones) if rows.last is None else (rows.last,):
-        last |= False if flags is None else flags
-    last[-1] = True
-    ends = np.flatnonzero(last)
+        return observations[:0], np.zeros(steps, dtype=bool)
+    last = boundaries.recording_ends(rows)
+    if rows.last is None:
+        last |= np.any(boundaries.flags_of(rows), axis=0)
+    has_final = last if rows.has_final is None else rows.has_final
+    ends = np.flatnonzero(has_final)
     if len(observations) != steps + len(ends):
         raise StitchError(
             f"{rows.places.name} has {len(observations):,} observations for {steps:,} actions and rewards. "
@@ -163,63 +187,78 @@ def _take_extra_observations(rows: Rows) -> tuple[NDArray[Any], Flags]:
         )
     extra = ends + np.arange(1, len(ends) + 1)
     rows.observations, rows.last = np.delete(observations, extra, axis=0), last
-    return observations[extra], last
+    return observations[extra], has_final
 
 
-def _bad_rows(rows: Rows, space: Observations, finals: NDArray[Any], options: Options) -> Flags:
-    """The rows with an empty or non-finite value, which are refused unless the user has said what to do."""
-    faults = list(_faults(rows, space, finals))
-    if options.bad_rows != "refuse" and "extreme_value" not in options.allowed:
-        for role, names, values in _float_arrays(rows, space):
-            faults += [
-                (found.name, found.rows) for found in extremes.find(values, names, role) if found.absurd
-            ]
-    bad = np.zeros(len(rows.rewards), dtype=bool)
-    for _, where in faults:
-        bad[where] = True
-    if not faults:
-        return bad
+def _leave_out(rows: Rows, spare: Flags, reason: str) -> None:
+    """Of rows that end their recordings."""
+    if rows.last is not None:
+        rows.last = rows.last | np.roll(spare, -1)
+    for field in (*PER_STEP, "observations", "next_observations", "last", "places"):
+        if (values := getattr(rows, field)) is not None:
+            setattr(rows, field, values[~spare])
+    rows.actions, rows.missing = (
+        {name: part[~spare] for name, part in own.items()} for own in (rows.actions, rows.missing)
+    )
+    rows.other_rows[reason] = rows.other_rows.get(reason, 0) + int(spare.sum())
+
+
+def _absurd(rows: Rows, space: Observations, keep: Flags, options: Options) -> list[Fault]:
+    """Under "refuse" they are left to the audit, so that `inspect` can show the log."""
+    if options.bad_rows == "refuse" or "extreme_value" in options.allowed:
+        return []
+    kept, index = np.flatnonzero(keep), slice(None) if keep.all() else keep
+    return [
+        (found.name, kept[found.rows])
+        for role, names, values in _number_arrays(rows, space)
+        for found in extremes.find(values[index].astype(np.float32, copy=False), names, role)
+        if found.absurd
+    ]
+
+
+def _report_faults(rows: Rows, faults: list[Fault], options: Options) -> None:
+    """Rows with an empty or non-finite value are refused, unless the user has said what to do."""
+    bad = len(np.unique(np.concatenate([where for _, where in faults])))
     name, where = min(faults, key=lambda fault: fault[1][0])
     if options.bad_rows == "refuse":
-        others = f" ({count(bad.sum(), 'row')} have such a value)" if bad.sum() > 1 else ""
+        others = f" ({count(bad, 'row')} have such a value)" if bad > 1 else ""
         raise StitchError(
             f"{rows.places(where[0])}: {name!r} is empty, NaN or infinite{others}. Mend it, or pass "
             "--bad-rows drop to drop its episode or --bad-rows split to drop the row and split the episode "
             "there."
         )
     message = (
-        f"An empty, non-finite or absurd value is in {count(bad.sum(), 'row')}, first in {name!r} at "
+        f"An empty, non-finite or absurd value is in {count(bad, 'row')}, first in {name!r} at "
         f"{rows.places(where[0])}."
     )
     rows.findings.append(Finding("non_finite", message))
-    return bad
 
 
-def _faults(rows: Rows, space: Observations, finals: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+def _faults(rows: Rows, space: Observations, finals: NDArray[Any], has_final: Flags) -> Iterator[Fault]:
     """Each column that has empty or non-finite values, with their rows."""
     yield from ((name, np.flatnonzero(empty)) for name, empty in rows.missing.items() if empty.any())
-    for _, names, values in _float_arrays(rows, space):
+    for _, names, values in _number_arrays(rows, space):
         yield from _non_finite(names, values)
-    if rows.last is not None and finals.dtype.kind == "f":
+    if finals.dtype.kind == "f":
         for name, where in _non_finite(space.names, finals):
-            yield f"next {name}", np.flatnonzero(rows.last)[where]
+            yield f"next {name}", np.flatnonzero(has_final)[where]
 
 
-def _non_finite(names: list[str], values: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+def _non_finite(names: list[str], values: NDArray[Any]) -> Iterator[Fault]:
     if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
         broken = ~np.isfinite(values).reshape(len(values), -1)
         for index in np.flatnonzero(broken.any(axis=0)):
             yield names[index], np.flatnonzero(broken[:, index])
 
 
-def _float_arrays(rows: Rows, space: Observations) -> Iterator[tuple[str, list[str], NDArray[Any]]]:
+def _number_arrays(rows: Rows, space: Observations) -> Iterator[tuple[str, list[str], NDArray[Any]]]:
     """The role, the names of the columns and the values."""
     if space.dtype == "float32":
         yield "observations", space.names, rows.observations
         if rows.next_observations is not None:
             yield "observations", [f"next {name}" for name in space.names], rows.next_observations
     for name, part in rows.actions.items():
-        if part.dtype.kind == "f":
+        if part.dtype.kind in "fiu":
             shown = name or rows.names.get("actions", "")
             yield "actions", actions.column_names(shown, part), part
     yield "rewards", [rows.names.get("rewards", "rewards")], rows.rewards
@@ -227,7 +266,7 @@ def _float_arrays(rows: Rows, space: Observations) -> Iterator[tuple[str, list[s
 
 def _note_unfinished(rows: Rows, cuts: Boundaries) -> None:
     flags = [flags for field in FLAGS if (flags := getattr(rows, field)) is not None and flags.any()]
-    by_flags = rows.last is None and rows.next_observations is None
+    by_flags = rows.last is None and rows.starts is None and rows.next_observations is None
     if flags and by_flags and not any(flag[-1] for flag in flags):
         lengths = lengths_of(cuts.last)
         with np.errstate(invalid="ignore"):
@@ -242,7 +281,8 @@ def _note_unfinished(rows: Rows, cuts: Boundaries) -> None:
 def _has_final_rows(rows: Rows, cuts: Boundaries, options: Options) -> bool:
     if options.final_rows is not None:
         return options.final_rows
-    return rows.last is None and jumps.resets_lie_at(1, jumps.step_sizes(rows.observations), cuts.last)
+    is_marked = rows.last is not None or rows.starts is not None
+    return not is_marked and jumps.resets_lie_at(1, jumps.step_sizes(rows.observations), cuts.last)
 
 
 def _take_final_rows(
@@ -270,13 +310,17 @@ def _take_final_rows(
     return rows.observations[final], has_final
 
 
-def _drop_bad_rows(rows: Rows, cuts: Boundaries, keep: Flags, bad: Flags, options: Options) -> None:
-    bad = bad & keep
+def _drop_bad_rows(rows: Rows, cuts: Boundaries, keep: Flags, faults: list[Fault], options: Options) -> None:
+    bad = np.zeros_like(keep)
+    bad[np.concatenate([where for _, where in faults])] = True
+    bad &= keep
     if options.bad_rows == "drop":
         episode = np.append(0, np.cumsum(cuts.last[:-1]))
         bad = np.isin(episode, episode[bad]) & keep
     cuts.last[:-1] |= bad[1:]
     keep &= ~bad
-    rows.other_rows["dropped by --bad-rows"] = int(bad.sum())
+    rows.other_rows[DROPPED] = rows.other_rows.get(DROPPED, 0) + int(bad.sum())
     if not keep.any():
-        raise StitchError(f"--bad-rows {options.bad_rows} leaves no steps. {rows.findings[0].message}")
+        cause = next(finding.message for finding in rows.findings if finding.kind == "non_finite")
+        mend = " --bad-rows split keeps the other rows." * (options.bad_rows == "drop")
+        raise StitchError(f"Without the bad rows' episodes, no steps are left. {cause}{mend}")

@@ -1,5 +1,6 @@
 """d3rlpy's files. Version 1 is flat, and version 2 has arrays for each episode."""
 
+import re
 from itertools import count as numbers
 from itertools import takewhile
 from typing import Any
@@ -10,6 +11,10 @@ from stitchrl.data.options import COLUMN_OPTIONS, Options
 from stitchrl.data.origin import Finding, Places, count
 from stitchrl.data.readers import hdf5
 from stitchrl.data.readers.rows import Rows, concatenate, last_rows
+
+KNOWN = re.compile(
+    r"(observations|actions|rewards|terminated|(episode_)?terminals)[_\d]*|discrete_action|num_episodes|columns|version"
+)
 
 
 def recognises(file: hdf5.File) -> bool:
@@ -22,7 +27,9 @@ def recognises(file: hdf5.File) -> bool:
 
 def read(file: hdf5.File, options: Options) -> Rows:
     options.refuse(("observations", "action_masks", *COLUMN_OPTIONS), file.filename)
-    return _read_episodes(file) if "num_episodes" in file else _read_flat(file)
+    rows = _read_episodes(file) if "num_episodes" in file else _read_flat(file)
+    rows.columns = {name: "not used" for name in file if not KNOWN.fullmatch(name)}
+    return rows
 
 
 def _read_flat(file: hdf5.File) -> Rows:

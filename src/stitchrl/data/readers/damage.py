@@ -2,8 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+from stitchrl.data.readers.pickles import MOST_NESTED
 from stitchrl.errors import StitchError
+
+# Sound files that are not read, by their first bytes: what they are, and the mend.
+OTHER_KINDS = {
+    b"version https://git-lfs": "a Git LFS pointer. Fetch its content with: git lfs pull",
+    b"MATLAB ": "a MATLAB file. Load it with scipy.io.loadmat, and save its arrays with numpy.savez",
+    b"SQLite format 3": "an SQLite database. Export its table as CSV or Parquet",
+    b"#ROSBAG": "a ROS bag. Export its topics as CSV or Parquet",
+    b"\x89MCAP": "an MCAP recording. Export its topics as CSV or Parquet",
+    b"\x80\x02\x8a\nl\xfc\x9cF": "a PyTorch file. Save its tensors with numpy.savez",
+}
+
+
+def refuse_other_kinds(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(32)
+    for mark in filter(start.startswith, OTHER_KINDS):
+        raise StitchError(f"{path} is {OTHER_KINDS[mark]}.")
 
 
 @contextmanager
@@ -22,8 +41,12 @@ def reading(path: object) -> Iterator[None]:
             f"{path} is neither a known kind of log nor text in the expected encoding. "
             "If it is text, save it as UTF-8 or pass --encoding, such as cp1252 or utf-16."
         ) from error
+    except RecursionError as error:
+        raise StitchError(f"The contents of {path} are nested over {MOST_NESTED} deep.") from error
     except PermissionError as error:
         raise StitchError(f"{path} cannot be read: {error.strerror}.") from error
-    except Exception as error:
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Polars' own
+            raise
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise StitchError(f"{path} is damaged, cut short or not a log: {cause}") from error

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data.atari import episode, noted, shared_actions
+from stitchrl.data.atari import episode, shared_actions
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding
 from stitchrl.data.readers.damage import reading
+from stitchrl.data.readers.numpy_files import npy_header
 from stitchrl.data.storage import convert
 from stitchrl.envs.atari import FRAME, MAX_STEPS
 from stitchrl.errors import StitchError
@@ -121,7 +122,7 @@ def _cut(game: str, pieces: list[BufferRows]) -> Iterator[Dataset]:
             data = episode(
                 game, frames[blank:], shared_actions(game, actions[blank:]), rewards[blank:], terminated
             )
-            data = noted(data, [CLIPPED] if blank and terminals[-1] else [CLIPPED, PARTIAL])
+            data = data.noted([CLIPPED] if blank and terminals[-1] else [CLIPPED, PARTIAL])
             yield replace(data, origin=replace(data.source, other_rows={"padding": blank}))
 
 
@@ -135,9 +136,7 @@ def _read_array(path: Path) -> NDArray[Any]:
 
 def _read_header(file: gzip.GzipFile, columns: list[NDArray[Any]]) -> int:
     """-> the ring's capacity."""
-    npy = np.lib.format
-    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, by_column, dtype = read(file)
+    shape, by_column, dtype = npy_header(file)
     if shape[1:] != FRAME or dtype != np.uint8 or by_column:
         raise ValueError(f"its frames are {dtype} {shape[1:]}, not uint8 {FRAME}")
     if any(column.shape != shape[:1] for column in columns):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitchrl.data.options import Options
+from stitchrl.data.origin import Finding
 from stitchrl.data.readers import memory, roles
 from stitchrl.data.readers.rows import Rows
 from stitchrl.errors import StitchError
@@ -43,15 +44,43 @@ def as_floats(array: NDArray[Any], what: str) -> NDArray[np.float32]:
         return np.ascontiguousarray(array, dtype=np.float32)
 
 
-def declared_categories(space: Any, name: str = "") -> dict[str, Labels]:
+def declared_categories(space: Any) -> dict[str, Labels]:
     """The parts of a Gymnasium observation space that are Discrete."""
-    if hasattr(space, "spaces"):
-        inner = space.spaces.items() if isinstance(space.spaces, dict) else enumerate(space.spaces)
-        found = [declared_categories(part, f"{name}/{key}".lstrip("/")) for key, part in inner]
-        return {key: labels for part in found for key, labels in part.items()}
-    if type(space).__name__ == "Discrete":
-        return {name or UNNAMED: tuple(range(space.start, space.start + space.n))}
-    return {}
+    if space is None:
+        return {}
+    from gymnasium.spaces import Discrete
+
+    from stitchrl.envs.actions import leaves
+
+    return {
+        name or UNNAMED: tuple(range(part.start, part.start + part.n))
+        for name, part in leaves(space).items()
+        if isinstance(part, Discrete)
+    }
+
+
+def is_image(array: Any) -> bool:
+    """Of [N, ...]."""
+    return (
+        getattr(array, "dtype", None) == np.uint8
+        and len(array.shape) > 2
+        and sorted(array.shape[1:])[-2] >= 16
+    )
+
+
+def check_images(parts: Any, source: str, options: Options) -> list[Finding]:
+    """A policy sees one image or one vector. An image is flattened only if it is chosen beside other parts."""
+    images = [name for name in parts if is_image(parts[name])] if isinstance(parts, dict) else []
+    if not images or len(parts) == 1:
+        return []
+    others = ",".join(name for name in parts if name not in images)
+    message = (
+        f"{source} has the image {images[0]!r} beside other parts, but a policy sees one image or one vector."
+    )
+    if options.observations is None:
+        vector = f"--observations '{others}' or " if others else ""
+        raise StitchError(f"{message} Choose with {vector}--observations '{images[0]}'.")
+    return [Finding("flattened_image", f"{message} Each pixel is read as a number of its own.")]
 
 
 def encode_observations(rows: Rows, options: Options, action_columns: Sequence[str] = ()) -> Observations:
@@ -73,15 +102,16 @@ def encode_observations(rows: Rows, options: Options, action_columns: Sequence[s
         categories = rows.categories.get(name)
         if categories is None and (name in named or array.dtype.kind == "U"):
             categories = tuple(np.unique(np.concatenate([parts[name] for parts in sides])).tolist())
+            if str(categories[0]).lower().endswith((".jpg", ".jpeg", ".png")):
+                raise StitchError(
+                    f"{rows.places.name}: {name!r} holds the names of image files, which are not read."
+                )
             check_categories(name, len(categories))
         columns.append(Column(name=name, shape=array.shape[1:], categories=categories))
 
     first = sides[0][columns[0].name]
-    is_image = (
-        len(columns) == 1 and first.dtype == np.uint8 and first.ndim > 2 and sorted(first.shape[1:])[-2] >= 16
-    )
     encoded: list[NDArray[Any]]
-    if is_image:
+    if len(columns) == 1 and is_image(first):
         space = Observations(shape=first.shape[1:], dtype="uint8", columns=tuple(columns))
         encoded = [np.ascontiguousarray(parts[columns[0].name], dtype=np.uint8) for parts in sides]
     else:
@@ -98,7 +128,7 @@ def check_categories(name: str, number: int) -> None:
     if number > MOST_CATEGORIES:
         raise StitchError(
             f"The observation {name!r} has {number:,} different values, too many to be categories. "
-            "Choose the observations with --observations."
+            "Leave it out of --observations."
         )
 
 

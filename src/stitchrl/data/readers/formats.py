@@ -1,9 +1,10 @@
 """Telling a log's format, and handing it to that format's reader."""
 
 import glob
-import re
+import os
+import zipfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -14,30 +15,32 @@ import h5py
 from stitchrl.data import combine, frame_store
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import Options
+from stitchrl.data.origin import Finding, listed
 from stitchrl.data.readers import (
+    action_range,
     arrays,
     d3rlpy,
     dqn_replay,
+    folders,
     hdf5,
+    lerobot,
     minari,
     minari_atari,
-    pickles,
+    numpy_files,
     saved,
     unplugged,
 )
 from stitchrl.data.readers.build import build
-from stitchrl.data.readers.damage import reading
+from stitchrl.data.readers.damage import reading, refuse_other_kinds
+from stitchrl.data.readers.layouts import natural
 from stitchrl.data.readers.rows import Rows
 from stitchrl.data.steps import Steps
 from stitchrl.data.storage.saved import MAIN_FILE
 from stitchrl.envs import atari, catalog
 from stitchrl.errors import StitchError
+from stitchrl.outputs import is_run
 from stitchrl.spaces import Environment
 
-# Only for telling the logs in a folder from its other files. A log's format is told by its content.
-SUFFIXES = re.compile(
-    r"\.(csv|tsv|jsonl?|ndjson|parquet|pq|arrow|feather|npz|h5|hdf5|pkl|pickle)(\.gz)?$", re.I
-)
 SHARDED = (dqn_replay, unplugged)  # formats that spread a run over many files
 
 
@@ -49,7 +52,7 @@ def read_log(source: Any, options: Options) -> Dataset:
 
 def _read_any(source: Any, options: Options) -> Steps:
     if isinstance(source, Mapping):
-        return build(arrays.read_mapping(source, "the arrays", options), options)
+        return build(arrays.read(source, "the arrays", "arrays", options), options)
     if type(source).__module__.partition(".")[0] in ("pandas", "polars") and hasattr(type(source), "columns"):
         from stitchrl.data.tables import reader
 
@@ -59,7 +62,7 @@ def _read_any(source: Any, options: Options) -> Steps:
     if not sources:
         raise StitchError("No log was given.")
     if all(isinstance(episode, Mapping) for episode in sources):
-        return build(arrays.read_episodes(sources, "the episodes", options), options)
+        return build(arrays.read(sources, "the episodes", "arrays", options), options)
     if not all(isinstance(name, str | PathLike) for name in sources):
         if sources[0] is source:
             raise StitchError(
@@ -67,8 +70,14 @@ def _read_any(source: Any, options: Options) -> Steps:
             )
         return Dataset.join([read_log(part, options) for part in sources])
 
+    findings: list[Finding] = []
+    data = _read_paths([log for name in sources for log in _resolve(str(name), options, findings)], options)
+    return data.noted(findings)
+
+
+def _read_paths(logs: list[tuple[Path, Environment | None]], options: Options) -> Steps:
     parts, tables, runs = list[Steps](), [], defaultdict(list)
-    for path, environment in (found for name in sources for found in _resolve(str(name))):
+    for path, environment in logs:
         with reading(path):
             if shard := next(((kind, run) for kind in SHARDED if (run := kind.run_of(path))), None):
                 runs[shard].append(path)
@@ -89,8 +98,8 @@ def _read_any(source: Any, options: Options) -> Steps:
     return parts[0] if len(parts) == 1 else combine.join(parts)
 
 
-def _resolve(name: str) -> list[tuple[Path, Environment | None]]:
-    """The files, or Minari folders, that a name stands for."""
+def _resolve(name: str, options: Options, findings: list[Finding]) -> list[tuple[Path, Environment | None]]:
+    """The files, or folders that are one log each, that a name stands for."""
     if name.startswith("d4rl:"):
         from stitchrl.data.readers import d4rl
 
@@ -107,73 +116,103 @@ def _resolve(name: str) -> list[tuple[Path, Environment | None]]:
             else ""
         )
         raise StitchError(f"There is no file or folder {name!r}.{hint}")
-    paths = dict.fromkeys(log for match in sorted(matches, key=_natural) for log in _logs_in(match))
-    if not paths:
-        raise StitchError(
-            f"The folder {name} holds no logs: no CSV, TSV, JSON Lines, Parquet, HDF5 or .npz files, and no "
-            "Atari shards."
-        )
-    return [(path, None) for path in paths]
+    listing = folders.Listing()
+    with reading(name):
+        for match in sorted(matches, key=natural):
+            if match == path or not is_run(match.parent):
+                listing.add(match)
+    home = os.path.commonpath(matches)
+    unread = [os.path.relpath(file, home) for file in listing.passed_over]
+    is_one_kind = not listing.logs and len({file.suffix for file in listing.doubtful}) == 1
+    for file in listing.doubtful:
+        if is_one_kind or _is_log(file, options):
+            listing.logs.append(file)
+        else:
+            unread.append(os.path.relpath(file, home))
+    others = [os.path.relpath(file, home) for file in listing.others]
+    if not listing.logs:
+        held = f" It holds: {listed(unread + others)}. Give a file by name to try it." * bool(unread + others)
+        raise StitchError(f"The folder {name} holds no logs of a known kind.{held}")
+    if unread:
+        message = f"These may be logs, but are not read: {listed(unread)}. Give one by name to read it or to see why."
+        findings.append(Finding("skipped_files", message))
+    if others:
+        findings.append(Finding("skipped_files", f"These are not read as logs: {listed(others)}.", "note"))
+    return [(log, None) for log in sorted(set(listing.logs), key=natural)]
 
 
-def _logs_in(path: Path) -> Iterator[Path]:
-    if folder := minari.data_folder(path):
-        yield folder
-    elif path.name == frame_store.HEADER and frame_store.recognises(path.parent):
-        yield path.parent
-    elif path.is_file() or frame_store.recognises(path):
-        yield path
-    elif not path.is_dir():
-        raise StitchError(f"{path} is a pipe, a device or a broken link. Save the log to a file first.")
-    else:
-        for entry in sorted(path.iterdir(), key=_natural):
-            is_log = entry.is_dir() or (
-                SUFFIXES.search(entry.name) and not entry.name.endswith("metadata.json")
-            )
-            is_log = is_log or any(kind.NAME.fullmatch(entry.name) for kind in SHARDED)
-            if is_log and not entry.name.startswith((".", "_")):
-                yield from _logs_in(entry)
-
-
-def _natural(path: Path) -> list[Any]:
-    """Orders "run-2" before "run-10"."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
+def _is_log(path: Path, options: Options) -> bool:
+    """Bad cells do not count against it: they are to be reported as any log's are."""
+    try:
+        _read_paths([(path, None)], replace(options, bad_rows="split"))
+    except StitchError:
+        return False
+    return True
 
 
 def _read(path: Path, options: Options) -> Rows | Steps | None:
     """None for a table."""
-    if frame_store.recognises(path):
-        return frame_store.read(path)
     if path.is_dir():
-        if (path / MAIN_FILE).exists():
-            with hdf5.File(path / MAIN_FILE) as file:
-                if data := saved.read(file):
-                    return data
-        return minari_atari.load(path, options) or minari.read(path, options)
+        return _read_folder(path, options)
+    refuse_other_kinds(path)
     if h5py.is_hdf5(path):
         with hdf5.File(path) as file:
-            if "episode_0" in file:  # Minari's file without its folder
-                return saved.read(file) or minari.read_hdf5(file, dict(file.attrs), options)
-            return d3rlpy.read(file, options) if d3rlpy.recognises(file) else arrays.read_hdf5(file, options)
+            if data := saved.read(file):
+                return data
+            if minari.recognises(file):
+                return minari.read_hdf5(file, dict(file.attrs), options)
+            if d3rlpy.recognises(file):
+                return d3rlpy.read(file, options)
+            return arrays.read(file.arrays(), str(path), "HDF5", options)
     with path.open("rb") as file:
-        start = file.read(4)
+        start = file.read(6)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return arrays.read_npz(path, options)
-    return pickles.read(path, options) if start.startswith(b"\x80") else None
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith(("/data.pkl", "policy.pth")) for name in archive.namelist()):
+                raise StitchError(
+                    f"{path} holds a model or PyTorch's tensors. Save a log's arrays with numpy.savez."
+                )
+            members = numpy_files.npz_members(archive, str(path))
+            return arrays.read(members, str(path), "NumPy archive", options) if members else None
+    if start == numpy_files.NPY:
+        return arrays.read(numpy_files.open_npy(path), str(path), "NumPy file", options)
+    if numpy_files.is_pickle(path):
+        return arrays.read(numpy_files.open_pickle(path), str(path), "pickle", options)
+    from stitchrl.data.readers import arrow
+
+    if start.startswith(arrow.MARKS) and arrow.has_episode_rows(path, options):
+        return arrays.read(arrow.read_episodes(path), str(path), "Parquet or Arrow", options)
+    return None
+
+
+def _read_folder(path: Path, options: Options) -> Rows | Steps:
+    if frame_store.recognises(path):
+        return frame_store.read(path)
+    if lerobot.recognises(path):
+        return lerobot.read(path, options)
+    if not minari.data_folder(path):
+        files = {file.stem: numpy_files.npy(file) for file in folders.npy_files(path)}
+        return arrays.read(files, str(path), "NumPy files", options)
+    if (path / MAIN_FILE).exists():
+        with hdf5.File(path / MAIN_FILE) as file:
+            if data := saved.read(file):
+                return data
+    return minari_atari.load(path, options) or minari.read(path, options)
 
 
 def _adjust[D: Steps](data: D, options: Options) -> D:
     """A finished dataset takes only the options that leave its arrays alone."""
-    options.refuse_all_but(("env", "allow"), "a finished dataset")
+    options.refuse_all_but(("env", "allow", "rescale_actions"), "a finished dataset")
     if options.allowed:
         data = replace(data, origin=replace(data.source, allowed=data.source.allowed | options.allowed))
     environment = catalog.choose(options.env, data.task.environment)
-    if environment and environment != data.task.environment:
+    space = None
+    if environment and (environment != data.task.environment or (options.env and options.rescale_actions)):
         games = [atari.game_of(env.id) for env in (data.task.environment, environment) if env]
         if len(set(games) - {None}) > 1:  # its masks would be another game's
             raise StitchError(
                 f"{data.source.places.name} is a log of {games[0]}, not of {games[1]}. Check --env."
             )
-        catalog.traits(environment)  # refuses an unknown id
+        space = catalog.traits(environment).action_space  # refuses an unknown id
         data = replace(data, task=data.task.model_copy(update={"environment": environment}))
-    return data
+    return action_range.fit(data, space, options)

@@ -4,6 +4,7 @@ import math
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitchrl.data.readers.memory import Budget
+from stitchrl.data.readers.pickles import MOST_NESTED
+from stitchrl.data.readers.stored import Arrays, StoredArray
 from stitchrl.errors import StitchError
 
 LARGE = 1 << 20  # bytes
@@ -19,36 +22,72 @@ LARGE = 1 << 20  # bytes
 
 class File(h5py.File):  # type: ignore[misc]
     def __init__(self, path: Path) -> None:
-        super().__init__(path, "r")
+        try:
+            super().__init__(path, "r")
+        except BlockingIOError as error:
+            raise StitchError(
+                f"{path} is open for writing in another program. Close it there first."
+            ) from error
         self.budget = Budget(path)
 
-    def arrays(self) -> list[str]:
-        """The paths of all datasets that have rows."""
-        names: list[str] = []
-        self.visit(names.append)
-        return [name for name in names if getattr(self[name], "shape", ())]
+    def arrays(self) -> Arrays:
+        """All datasets by their paths. Links to groups or to other files are single values."""
+        found: Arrays = {}
 
-    def read(self, name: str) -> NDArray[Any]:
+        def visit(name: str, link: Any) -> bool | None:
+            if name.count("/") > MOST_NESTED:
+                return True  # which ends the walk
+            item = None if isinstance(link, h5py.ExternalLink) else self.get(name)
+            if isinstance(item, h5py.Dataset):
+                found[name] = StoredArray(item.shape or (), item.dtype, partial(self.read, name))
+            elif not isinstance(link, h5py.HardLink):
+                found[name] = None
+            return None
+
+        if self.visititems_links(visit):
+            raise StitchError(f"The groups of {self.filename} are nested over {MOST_NESTED} deep.")
+        return found
+
+    def read(self, name: str) -> Any:
+        try:
+            return self._read(name)
+        except KeyError as error:
+            raise StitchError(
+                f"{self.filename} has no array {name!r}, or its entry is unreadable."
+            ) from error
+        except OSError as error:
+            if absent := [code for code in _filters(self[name]) if not h5py.h5z.filter_avail(code)]:
+                raise StitchError(
+                    f"{self.filename}: {name!r} is compressed by HDF5's plug-in {absent[0]}. Save it with gzip, or "
+                    "import hdf5plugin before loading it."
+                ) from error
+            raise
+
+    def _read(self, name: str) -> Any:
         dataset = h5py.h5d.open(self.id, name.encode())
         shape, dtype = dataset.shape, dataset.dtype
         size = math.prod(shape) * dtype.itemsize
         self.budget.take(size)
         if dtype.hasobject:  # text or JPEG frames
             return self[name][()]
-        if size > LARGE and not dataset.get_storage_size():
+        if size > LARGE and not dataset.get_storage_size() and not self[name].is_virtual:
             raise StitchError(
                 f"{self.filename} declares {name!r} with shape {shape}, but holds no data for it."
             )
         array = np.empty(shape, dtype)
         if size <= LARGE or not _inflate(self[name], array):
             dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
-        return array
+        return {field: array[field] for field in dtype.names} if dtype.names else array
+
+
+def _filters(dataset: h5py.Dataset) -> list[int]:
+    layout = dataset.id.get_create_plist()
+    return [layout.get_filter(index)[0] for index in range(layout.get_nfilters())]
 
 
 def _inflate(dataset: h5py.Dataset, array: NDArray[Any]) -> bool:
     """Fill `array` from a gzipped dataset, which HDF5 would do on one core. False for other layouts."""
-    layout = dataset.id.get_create_plist()
-    filters = [layout.get_filter(index)[0] for index in range(layout.get_nfilters())]
+    filters = _filters(dataset)
     shuffled = filters == [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]
     if not (shuffled or filters == [h5py.h5z.FILTER_DEFLATE]):
         return False

@@ -14,7 +14,8 @@ from stitchrl.data.origin import Finding, Places
 from stitchrl.data.readers import actions, hdf5, images, roles
 from stitchrl.data.readers.encoding import UNNAMED
 from stitchrl.data.readers.memory import Budget
-from stitchrl.data.readers.rows import Rows, concatenate, last_rows
+from stitchrl.data.readers.pickles import MOST_NESTED
+from stitchrl.data.readers.rows import Rows, concatenate, final_rows, last_rows
 from stitchrl.data.storage.saved import MAIN_FILE, METADATA, minari_root
 from stitchrl.envs import catalog
 from stitchrl.errors import StitchError
@@ -47,7 +48,15 @@ def read(folder: Path, options: Options) -> Rows:
             return read_hdf5(file, metadata, options)
     from stitchrl.data.readers import arrow
 
-    return _read(arrow.minari_reader(folder), episodes_in(folder), metadata, str(folder), options)
+    episodes = episodes_in(folder)
+    infos = arrow.minari_infos(folder / str(episodes[0]))
+    return _read(arrow.minari_reader(folder), episodes, infos, metadata, str(folder), options)
+
+
+def recognises(file: hdf5.File) -> bool:
+    """Minari's file without its folder. Others may name their episodes in the same way."""
+    is_plain = all(hasattr(file.get(f"episode_0/{name}"), "shape") for name in ("observations", "actions"))
+    return "episode_0/truncations" in file and (is_plain or "observation_space" in file.attrs)
 
 
 def read_hdf5(file: hdf5.File, metadata: dict[str, Any], options: Options) -> Rows:
@@ -57,7 +66,9 @@ def read_hdf5(file: hdf5.File, metadata: dict[str, Any], options: Options) -> Ro
         )
         return None if key[0] == "infos" and name not in file else file.read(name)
 
-    return _read(read, episodes_in(file), metadata, file.filename, options)
+    return _read(
+        read, episodes_in(file), list(file.get("episode_0/infos", ())), metadata, file.filename, options
+    )
 
 
 def episodes_in(home: Path | hdf5.File) -> list[int]:
@@ -71,7 +82,9 @@ def check_whole(episodes: int, metadata: dict[str, Any], source: str) -> None:
         raise StitchError(f"{source} has {episodes:,} of its {metadata.get('total_episodes', 0):,} episodes.")
 
 
-def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str, options: Options) -> Rows:
+def _read(
+    read: Read, episodes: list[int], infos: list[str], metadata: dict[str, Any], source: str, options: Options
+) -> Rows:
     options.refuse(COLUMN_OPTIONS, source)
     check_whole(len(episodes), metadata, source)
     seen, acts = (
@@ -83,16 +96,18 @@ def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str
     leaves = {"/".join(map(str, key)) or UNNAMED: (key, space) for key, space in _leaves(seen)}
     chosen = roles.find(options.observations or list(leaves), list(leaves), "observations", source)
 
-    rewards = [read(episode, ("rewards",)) for episode in episodes]
-    lengths, budget = [len(piece) for piece in rewards], Budget(source)
+    rewards = {episode: piece for episode in episodes if len(piece := read(episode, ("rewards",)))}
+    lengths, budget, observed = [len(piece) for piece in rewards.values()], Budget(source), dict[int, int]()
 
     def column(key: Key, space: dict[str, Any] | None = None, extra: int = 0) -> Any:
         """The episodes end to end. Arrow pads every column to the length of the observations."""
         pieces = []
-        for episode, length in zip(episodes, lengths, strict=True):
+        for episode, length in zip(rewards, lengths, strict=True):
             if (piece := read(episode, key)) is None:
                 return None
-            if not length + extra <= len(piece) <= length + 1:
+            if len(piece) - length not in (0, 1) or (
+                extra and observed.setdefault(episode, len(piece)) != len(piece)
+            ):
                 raise StitchError(
                     f"{source}, episode {episode}: {key[0]} has {len(piece)} rows for {length} rewards."
                 )
@@ -110,10 +125,11 @@ def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str
             name: column(("observations", *leaves[name][0]), leaves[name][1], extra=1) for name in chosen
         },
         actions={name: column(("actions", *key), space) for name, (key, space) in parts.items()},
-        rewards=concatenate(rewards, "rewards"),
+        rewards=concatenate(list(rewards.values()), "rewards"),
         terminals=column(("terminations",)),
         timeouts=column(("truncations",)),
         last=last_rows(lengths),
+        has_final=final_rows(lengths, list(observed.values())),
         action_masks=masks,
         categories={
             name: _categories(leaves[name][1], sum(lengths), budget)
@@ -124,18 +140,24 @@ def _read(read: Read, episodes: list[int], metadata: dict[str, Any], source: str
         discrete={name: space["type"] in CHOICES for name, (_, space) in parts.items()}
         if "action_space" in metadata
         else None,
-        columns={name: "observations" if name in chosen else "not used" for name in leaves},
+        columns={name: "observations" if name in chosen else "not used" for name in leaves}
+        | {
+            f"infos/{name}": "action masks" if name == mask and masks is not None else "not used"
+            for name in infos
+        },
     )
     # Some sets flag every step at which the goal is held, and run on. Their own episodes are what counts.
-    if rows.last is not None and (early := (rows.terminals | rows.timeouts) & ~rows.last).any():
+    if rows.last is not None and (early := np.logical_or(rows.terminals, rows.timeouts) & ~rows.last).any():
         message = f"Flags before the end of an episode are ignored in {early.sum():,} rows."
         rows.findings.append(Finding("flag_mid_episode", message))
-        rows.terminals, rows.timeouts = rows.terminals & rows.last, rows.timeouts & rows.last
+        rows.terminals, rows.timeouts = rows.terminals * rows.last, rows.timeouts * rows.last
     rows.environment = _environment(metadata, rows.findings)
     return rows
 
 
 def _leaves(space: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, dict[str, Any]]]:
+    if len(key) > MOST_NESTED:
+        raise RecursionError
     if (inner := space.get("subspaces")) is None:
         yield key, space
     else:

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from stitchrl.data.atari import episode, noted, shared_actions
+from stitchrl.data.atari import episode, shared_actions
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding
@@ -46,7 +46,7 @@ def load(folder: Path, options: Options) -> Dataset | None:
     )
     findings.append(Finding("shrunk_frames", message, "note"))
     files = sorted(file for file in folder.rglob("*") if file.is_file())
-    games = (noted(data, findings) for data in _games(game, folder, metadata, seen))
+    games = (data.noted(findings) for data in _games(game, folder, metadata, seen))
     return convert.converted(folder, "Minari", game, files, games)
 
 

@@ -31,6 +31,8 @@ class Rows:
     not_done: Any = None
     last: NDArray[np.bool_] | None = None  # [N]: the ends of the episodes, where the log names its episodes
     starts: Any = None  # flags on the first rows of episodes
+    # [N]: the rows that are followed by a final observation. By default, all the ends or none
+    has_final: NDArray[np.bool_] | None = None
     action_masks: Any = None
     action_probs: Any = None
     action_log_probs: Any = None
@@ -58,6 +60,11 @@ def last_rows(lengths: Any) -> NDArray[np.bool_]:
     last = np.zeros(ends[-1] if len(ends) else 0, dtype=bool)
     last[ends[ends > 0] - 1] = True
     return last
+
+
+def final_rows(lengths: Any, observed: Any) -> NDArray[np.bool_]:
+    """Each episode's steps and observations, [E] -> [N], true at the end of those with one more observation."""
+    return last_rows(lengths) & np.repeat(np.greater(observed, lengths), lengths)
 
 
 def concatenate(pieces: Sequence[Any], what: str) -> Any:

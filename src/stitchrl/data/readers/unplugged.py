@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stitchrl.data.atari import episode, noted, shared_actions
+from stitchrl.data.atari import episode, shared_actions
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding
@@ -68,4 +68,4 @@ def _game(game: str, example: dict[str, Any]) -> Dataset:
     frames = np.stack([images.decode(picture, FRAME, "PNG") for picture in pictures])
     terminated = discounts[-1] == 0 and len(rewards) < MAX_STEPS  # the time limit is stored as a terminal
     data = episode(game, frames, shared_actions(game, actions[:steps]), rewards[:steps], terminated)
-    return noted(data, [] if np.isclose(sums[steps], score) else [OTHER_RETURNS])
+    return data.noted([] if np.isclose(sums[steps], score) else [OTHER_RETURNS])
