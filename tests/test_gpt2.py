@@ -13,6 +13,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, GPT2Model
 import stitchrl
 from stitchrl import StitchError
 from stitchrl.nets.gpt2 import load_gpt2
+from stitchrl.nets.heads import Categorical
 from stitchrl.nets.transformer import Transformer, TransformerConfig
 from stitchrl.policy.actor import Sizes, Step
 from stitchrl.policy.elastic import ElasticActor, ElasticConfig
@@ -32,7 +33,7 @@ def tiny(tmp_path_factory):
 
 def make(source, **settings):
     config = TransformerConfig(**{"pretrained": source, "layers": 2, "width": 16, "heads": 2} | settings)
-    return Transformer(config, observations=3, actions=2, discrete=True, horizon=9).eval()
+    return Transformer(config, observations=3, head=Categorical(2), horizon=9).eval()
 
 
 def assert_same_outputs(source, **settings):

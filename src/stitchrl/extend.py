@@ -1,7 +1,7 @@
 """What a method outside the package builds on. See docs/new-method.md."""
 
 from stitchrl.algos import losses
-from stitchrl.nets.critics import Critics
+from stitchrl.nets.critics import QFunction
 from stitchrl.nets.mlp import mlp
 from stitchrl.policy.actor import Actor
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
@@ -13,12 +13,12 @@ from stitchrl.training.returns import returns_to_go
 __all__ = [
     "Actor",
     "Batch",
-    "Critics",
     "DirectActor",
     "DirectConfig",
     "Learner",
     "Method",
     "Phase",
+    "QFunction",
     "Replay",
     "Settings",
     "Sync",

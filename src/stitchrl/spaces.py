@@ -116,6 +116,11 @@ class ContinuousActions(Record):
         """For each encoded column, its number of labels, or 0 where it is continuous."""
         return (0,) * self.size
 
+    @property
+    def bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """For each encoded column, the values that scale to -1 and 1. A label's index stays as it is."""
+        return self.low, self.high
+
     def encode(self, actions: Any) -> NDArray[np.float32]:
         """A batch in the user's form -> [B, size]."""
         if self.columns and (parts := named_parts(actions)) is not None:
@@ -144,6 +149,10 @@ class DiscreteActions(Record):
     @property
     def label_counts(self) -> tuple[int, ...]:
         return (self.size,)
+
+    @property
+    def bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return (-1.0,), (1.0,)
 
     def encode(self, actions: Any) -> NDArray[np.int64]:
         """Labels [B] -> indices [B]."""
@@ -193,6 +202,11 @@ class MixedActions(Record):
     @property
     def label_counts(self) -> tuple[int, ...]:
         return tuple(count for part in self.parts for count in part.space.label_counts)
+
+    @property
+    def bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        lows, highs = zip(*(part.space.bounds for part in self.parts), strict=True)
+        return sum(lows, ()), sum(highs, ())
 
     def encode(self, actions: Any) -> NDArray[np.float32]:
         """The parts by name -> [B, size]."""

@@ -5,16 +5,15 @@ climbs that critic while it imitates the better of the logged actions. It is als
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
 from stitchrl.algos.aem import attention_terms, floored
-from stitchrl.algos.losses import backup, imitation, masked_mean, squared, taken
+from stitchrl.algos.losses import backup, imitation, masked_mean, squared
 from stitchrl.algos.td3bc import smoothed
-from stitchrl.nets.critics import Critics
+from stitchrl.nets.critics import QFunction
 from stitchrl.nets.mlp import mlp
-from stitchrl.policy.actor import Sizes, forbid
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
-from stitchrl.settings import Config, Fraction, Widths
+from stitchrl.settings import Config, Fraction
 from stitchrl.training.distributed import process_group
 from stitchrl.training.lookahead import Lookahead
 from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
@@ -39,33 +38,14 @@ class AACSettings(CriticSettings, DirectConfig, GuidanceConfig):
     steps: PositiveInt = 24_000
 
 
-class Critic(nn.Module):
-    """K networks that value logged actions, and what an action head's outputs would do. All give [..., K]."""
+def values_of(critic: QFunction, observations: Tensor, actions: Tensor) -> Tensor:
+    """-> [..., K]."""
+    return in_reward_units(critic(observations, actions))
 
-    def __init__(self, sizes: Sizes, hidden: Widths, members: int) -> None:
-        super().__init__()
-        self.discrete = sizes.discrete
-        self.net = (
-            mlp(sizes.observations, hidden, sizes.actions, members=members, layer_norm=True)
-            if sizes.discrete
-            else Critics(sizes.observations, sizes.actions, hidden, layer_norm=True, members=members)
-        )
 
-    def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
-        if self.discrete:
-            return taken(self._every_action(observations), actions)
-        return VALUE_SCALE * self.net(observations, actions).movedim(0, -1)
-
-    def expected(self, observations: Tensor, outputs: Tensor, allowed: Tensor | None) -> Tensor:
-        if self.discrete:
-            return (
-                self._every_action(observations) * forbid(outputs, allowed).softmax(-1)[..., None, :]
-            ).sum(-1)
-        return self(observations, outputs.tanh())
-
-    def _every_action(self, observations: Tensor) -> Tensor:
-        values = self.net(observations.flatten(0, -2)).transpose(0, 1)
-        return VALUE_SCALE * values.unflatten(0, observations.shape[:-1])
+def in_reward_units(values: Tensor) -> Tensor:
+    """A critic's outputs [K, ...] -> values [..., K]."""
+    return VALUE_SCALE * values.movedim(0, -1)
 
 
 def pessimistic(values: Tensor, pessimism: float) -> Tensor:
@@ -104,7 +84,9 @@ class AAC(Method):
         super().__init__(replay, settings)
         sizes = replay.sizes
         self.actor = DirectActor(sizes, settings)
-        self.critic = Critic(sizes, settings.hidden, settings.members)
+        self.critic = QFunction(
+            sizes.observations, self.actor.head, settings.hidden, settings.members, layer_norm=True
+        )
         self.target = frozen_copy(self.critic)
         self.attention = mlp(
             2 * sizes.observations + sizes.actions + settings.members, (64,), settings.members
@@ -128,15 +110,15 @@ class AAC(Method):
         """[B, K]."""
         outputs = self.actor(batch.next_observations)
         if self.replay.sizes.discrete:
-            return self.target.expected(batch.next_observations, outputs, batch.next_allowed)
-        return self.target(batch.next_observations, smoothed(outputs.tanh(), 0.2, 0.5))
+            return in_reward_units(self.target.expected(batch.next_observations, outputs, batch.next_allowed))
+        return values_of(self.target, batch.next_observations, smoothed(outputs.tanh(), 0.2, 0.5))
 
     def critic_loss(self, batch: Batch) -> Terms:
         settings, sizes, following = self.settings, self.replay.sizes, self.next_values(batch)
         actions = F.one_hot(batch.actions, sizes.actions) if sizes.discrete else batch.actions
         features = [batch.observations, actions, batch.next_observations, following - following.mean(1, True)]
         log_weights = self.attention(torch.cat(features, 1)).log_softmax(1)
-        values = self.critic(batch.observations, batch.actions)
+        values = values_of(self.critic, batch.observations, batch.actions)
         targets = backup(batch, pessimistic(following, settings.pessimism), settings.discount)
         self.seen = log_weights, values.detach(), targets  # for this update's actor phase
         weights = floored(log_weights, settings.even_share)
@@ -145,7 +127,7 @@ class AAC(Method):
     def actor_loss(self, batch: Batch) -> Terms:
         log_weights, logged, targets = self.seen
         outputs = self.actor(batch.observations)
-        values = self.critic.expected(batch.observations, outputs, batch.allowed)
+        values = in_reward_units(self.critic.expected(batch.observations, outputs, batch.allowed))
         costs = imitation(outputs, batch.actions, batch.allowed)
         weighted = (log_weights.exp() * squared(logged, targets)).sum(1)
         attention = attention_terms(log_weights, logged - targets, weighted, squared, kl_weight=1)

@@ -7,10 +7,9 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from stitchrl.algos.losses import imitation
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.training.method import Method, Phase, Settings, Terms
-from stitchrl.training.registry import register
+from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.replay import Batch, Replay
 from stitchrl.training.returns import returns_to_go
 
@@ -28,7 +27,7 @@ def best_steps(replay: Replay, percent: float) -> Tensor:
     return steps[torch.isin(steps - replay.timesteps[steps], best)]
 
 
-@register("bc", BCSettings)
+@register("bc", BCSettings, ANY_ACTIONS)
 class BC(Method):
     paper = dict(steps=1_000_000, lr=3e-4, schedule="constant")
     pixels: ClassVar[dict[str, Any] | None] = dict(steps=6_000, batch_size=64)
@@ -47,4 +46,8 @@ class BC(Method):
         return [Phase(self.loss, [self.actor])]
 
     def loss(self, batch: Batch) -> Terms:
-        return {"action": imitation(self.actor(batch.observations), batch.actions, batch.allowed).mean()}
+        return {
+            "action": self.actor.head.imitate(
+                self.actor(batch.observations), batch.actions, batch.allowed
+            ).mean()
+        }

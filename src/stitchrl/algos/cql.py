@@ -74,5 +74,5 @@ class DiscreteCQL(QLearning):
 
     def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:
         with torch.no_grad():  # double Q: the online network chooses, and the target values
-            best = self.actor.choose(self.actor.q(batch.next_observations)[:, 0], batch.next_allowed)
+            best = self.actor.head.choose(self.actor.q(batch.next_observations)[:, 0], batch.next_allowed)
         return self.penalty(values, backup(batch, taken(next_values, best), self.settings.discount)).mean()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stitchrl.algos.losses import backup, conservative_gap, huber, squared, taken
 from stitchrl.console import stderr
-from stitchrl.policy.actor import forbid
+from stitchrl.nets.heads import forbid
 from stitchrl.policy.ensemble import ConstrainedActor, EnsembleConfig, MeanActor
 from stitchrl.settings import Fraction
 from stitchrl.training.method import Method, Phase, Sync, Terms, ValueSettings, frozen_copy

@@ -4,11 +4,12 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
-from stitchrl.algos.losses import backup, check_same_shape, expectile, imitation, taken, twin_error
+from stitchrl.algos.losses import backup, check_same_shape, expectile, imitation, twin_error
 from stitchrl.errors import StitchError
-from stitchrl.nets.critics import Critics
+from stitchrl.nets.critics import QFunction
+from stitchrl.nets.heads import normal_log_density
 from stitchrl.nets.mlp import mlp
-from stitchrl.policy.feedforward import DirectActor, DirectConfig, normal_log_density
+from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.settings import InnerFraction
 from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import register
@@ -25,17 +26,6 @@ def advantage_weighted(costs: Tensor, advantages: Tensor, beta: float, max_weigh
     """The actor's loss: [B], [B] -> a scalar."""
     check_same_shape(costs, advantages)
     return ((beta * advantages).exp().clamp(max=max_weight) * costs).mean()
-
-
-class DiscreteCritics(nn.Module):
-    """Twin critics with one output for each action, read at the given one: [B, D], [B] -> [2, B]."""
-
-    def __init__(self, observations: int, actions: int, hidden: tuple[int, ...]) -> None:
-        super().__init__()
-        self.net = mlp(observations, hidden, actions, members=2)
-
-    def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
-        return taken(self.net(observations), actions.expand(2, -1))
 
 
 @register("iql", IQLSettings)
@@ -60,8 +50,7 @@ class IQL(Method):
         self.actor = DirectActor(sizes, settings)
         self.spread = nn.ParameterDict({} if sizes.discrete else {"log_std": torch.zeros(sizes.actions)})
         self.value = mlp(sizes.observations, settings.hidden, 1)
-        kind = DiscreteCritics if sizes.discrete else Critics
-        self.critics = kind(sizes.observations, sizes.actions, settings.hidden)
+        self.critics = QFunction(sizes.observations, self.actor.head, settings.hidden)
         self.target = frozen_copy(self.critics)
 
     def shared_modules(self) -> list[nn.Module]:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stitchrl.policy.actor import forbid
+from stitchrl.nets.heads import Bounded, Categorical
+from stitchrl.nets.heads import taken as taken
 from stitchrl.training.distributed import process_group
 from stitchrl.training.replay import Batch
 
@@ -38,21 +39,16 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def imitation(outputs: Tensor, actions: Tensor, allowed: Tensor | None) -> Tensor:
-    """An action head's outputs [..., A] against the logged actions -> [...]."""
-    if actions.is_floating_point():
-        return squared(outputs.tanh(), actions).mean(-1)
-    return cross_entropy(forbid(outputs, allowed), actions)
+    """`Head.imitate` for an actor with one mode and one kind of action: outputs [..., A] -> [...]."""
+    head = Bounded if actions.is_floating_point() else Categorical
+    if head is Bounded:
+        check_same_shape(outputs, actions)
+    return head(outputs.shape[-1]).imitate(outputs, actions, allowed)
 
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     check_same_shape(values, valid)
     return (values * valid).sum() / process_group().mean(valid.sum(dtype=values.dtype)).clamp(min=1e-6)
-
-
-def taken(values: Tensor, actions: Tensor) -> Tensor:
-    """Each row's value of its action: [B, A], [B] -> [B], or for K heads [B, K, A], [B] -> [B, K]."""
-    indices = actions.reshape(*actions.shape, *[1] * (values.ndim - actions.ndim))
-    return values.gather(-1, indices.expand(*values.shape[:-1], 1))[..., 0]
 
 
 def backup(batch: Batch, next_values: Tensor, discount: float) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stitchrl.algos.cql import CQL, CQLSettings, DiscreteCQL, DiscreteCQLSettings
 from stitchrl.algos.dt import DT, DTSettings
-from stitchrl.policy.actor import forbid
+from stitchrl.nets.heads import forbid
 from stitchrl.settings import Fraction, Widths
 from stitchrl.training.method import Fit, stage_target_rate
 from stitchrl.training.registry import register

@@ -6,7 +6,7 @@ Imitation alone can at best join the log's good pieces. The critic, which `aac` 
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from stitchrl.algos.aac import AAC, AACSettings, GuidanceConfig, guided
+from stitchrl.algos.aac import AAC, AACSettings, GuidanceConfig, guided, in_reward_units, values_of
 from stitchrl.algos.edt import EDT, EDTSettings
 from stitchrl.settings import Fraction, Widths
 from stitchrl.training.method import Fit, Terms
@@ -43,6 +43,6 @@ class QEDT(EDT):
         self.critic = guide.critic.requires_grad_(False)
 
     def action_terms(self, outputs: Tensor, window: Window) -> Terms:
-        values = self.critic.expected(window.observations, outputs, window.allowed)
-        logged = self.critic(window.observations, window.actions)
+        values = in_reward_units(self.critic.expected(window.observations, outputs, window.allowed))
+        logged = values_of(self.critic, window.observations, window.actions)
         return guided(values, logged, self.imitation_costs(outputs, window), window.valid, self.settings)

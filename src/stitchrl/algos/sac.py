@@ -5,7 +5,7 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from stitchrl.algos.losses import backup, twin_error
-from stitchrl.nets.critics import Critics
+from stitchrl.nets.critics import QFunction
 from stitchrl.policy.feedforward import GaussianActor, GaussianConfig
 from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.replay import Batch, Replay
@@ -27,7 +27,9 @@ class SAC(Method):
         sizes = replay.sizes
         self.actor = GaussianActor(sizes, settings)
         self.temperature = nn.ParameterDict({"log": torch.tensor(settings.initial_temperature).log()})
-        self.critics = Critics(sizes.observations, sizes.actions, settings.hidden, settings.layer_norm)
+        self.critics = QFunction(
+            sizes.observations, self.actor.head, settings.hidden, layer_norm=settings.layer_norm
+        )
         self.target = frozen_copy(self.critics)
 
     def phases(self) -> list[Phase]:

@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from stitchrl.algos.losses import backup, squared, twin_error
-from stitchrl.nets.critics import Critics
+from stitchrl.nets.critics import QFunction
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.training.distributed import process_group
 from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
@@ -40,7 +40,9 @@ class TD3(Method):
         super().__init__(replay, settings)
         sizes = replay.sizes
         self.actor = DirectActor(sizes, settings)
-        self.critics = Critics(sizes.observations, sizes.actions, settings.hidden, settings.layer_norm)
+        self.critics = QFunction(
+            sizes.observations, self.actor.head, settings.hidden, layer_norm=settings.layer_norm
+        )
         self.target_actor, self.target = frozen_copy(self.actor), frozen_copy(self.critics)
 
     def phases(self) -> list[Phase]:

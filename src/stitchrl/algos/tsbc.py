@@ -15,8 +15,8 @@ from torch import Tensor
 from stitchrl.algos.bc import BC, BCSettings, best_steps
 from stitchrl.algos.losses import backup, squared, twin_error
 from stitchrl.errors import StitchError
+from stitchrl.nets.heads import normal_log_density
 from stitchrl.nets.mlp import mlp
-from stitchrl.policy.feedforward import normal_log_density
 from stitchrl.settings import Fraction, Widths
 from stitchrl.training.method import Fit, Learner, Phase, Sync, Terms, frozen_copy, stage_target_rate
 from stitchrl.training.registry import register

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent, MixtureSameFamily, Normal
 
 from stitchrl.estimation.fqe import Evidence
+from stitchrl.nets.heads import forbid
 from stitchrl.nets.mlp import mlp
-from stitchrl.policy.actor import forbid
 from stitchrl.training.method import Learner, Phase, Settings, Terms
 from stitchrl.training.replay import Batch, in_chunks
 

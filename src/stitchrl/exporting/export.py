@@ -16,7 +16,7 @@ import torch
 
 from stitchrl.errors import StitchError, require
 from stitchrl.exporting.check import Agreement, check
-from stitchrl.exporting.graph import MEMORY, NEXT, Decision
+from stitchrl.exporting.graph import MEMORY, NEXT, Graph
 from stitchrl.files import atomic
 from stitchrl.outputs import output_file
 from stitchrl.policy.policy import Policy, load_policy
@@ -74,7 +74,7 @@ def export(
     if sum(weight.nbytes for weight in policy.weights().state_dict().values()) >= LARGEST_FILE:
         raise StitchError("This policy is over 2 GB, which one ONNX file cannot hold.")
 
-    program = _trace(Decision(policy, bool(masks)))
+    program = _trace(Graph(policy, bool(masks)))
     graph = program.model.graph
     _drop_unused_inputs(program.model)
     if isinstance(policy.task.actions, DiscreteActions):
@@ -89,7 +89,7 @@ def export(
     return Export(path, inputs, outputs, agreement)
 
 
-def _trace(decision: Decision) -> torch.onnx.ONNXProgram:
+def _trace(decision: Graph) -> torch.onnx.ONNXProgram:
     inputs = decision.blank_inputs(batch=3)  # sizes 0 and 1 would be taken as fixed
     batch = torch.export.Dim("batch")
     with torch.no_grad(), _hushed():

@@ -1,4 +1,4 @@
-"""One decision of a policy as a pure function, in the log's own units. Zeros start every input but the first."""
+"""A policy's decision with named inputs and outputs, in the log's own units. Zeros start every input but the first."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from stitchrl.policy.actor import Step
-from stitchrl.policy.agent import LARGEST_OBSERVATION, LARGEST_REWARD
+from stitchrl.policy.actor import Memory, Step
+from stitchrl.policy.decision import Inputs, conditions, decide, initial_state
 from stitchrl.policy.policy import Policy
 
 MEMORY, NEXT = "memory.", "next."  # the output "next.memory.time" is the next call's "memory.time"
 
 
-class Decision(nn.Module):
+class Graph(nn.Module):
     """`Agent.act`, with all that the agent holds between calls as inputs and outputs."""
 
     def __init__(self, policy: Policy, masks: bool) -> None:
@@ -24,60 +24,43 @@ class Decision(nn.Module):
         self.eval()
 
     def blank_inputs(self, batch: int) -> dict[str, Tensor]:
-        actor, vision = self.actor, self.scaling.vision
+        actor = self.actor
         inputs = {
             "observations": torch.zeros(batch, *self.seen.shape, dtype=getattr(torch, self.seen.dtype)),
             "rewards": torch.zeros(batch),
-            "executed": actor.blank_actions(batch),
+            "executed": self.scaling.unscale_actions(actor.head.blank(batch)),
             "overridden": torch.zeros(batch, dtype=torch.bool),
         }
         if actor.noise_size:
             inputs["noise"] = torch.zeros(batch, actor.noise_size)
         if self.masks:
             inputs["masks"] = torch.ones(batch, actor.sizes.actions, dtype=torch.bool)
-        memory = {"time": torch.zeros(batch, dtype=torch.int64), "last_action": actor.blank_actions(batch)}
-        memory |= {"frames": vision.blank_stacks(batch)} if vision else {}
-        return inputs | {
-            MEMORY + name: zeros for name, zeros in (memory | actor.initial_memory(batch)).items()
-        }
+        memory = initial_state(self.scaling, actor, batch) | actor.initial_memory(batch)
+        return inputs | {MEMORY + name: zeros for name, zeros in memory.items()}
 
     def decide(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        scaling, actor = self.scaling, self.actor
-        seen, time, allowed = inputs["observations"], inputs[MEMORY + "time"], inputs.get("masks")
-        ours = {"time": time + 1}
-        if scaling.vision:
-            seen = ours["frames"] = scaling.vision.push(inputs[MEMORY + "frames"].float(), seen.float(), time)
-            seen = ours["frames"] = seen.to(torch.uint8)
-        overridden = inputs["overridden"] if actor.sizes.discrete else inputs["overridden"][:, None]
-        rewards = torch.where(time > 0, inputs["rewards"], 0)
-        step = Step(
-            observations=scaling.observations(seen),
-            last_actions=torch.where(
-                overridden, scaling.actions(inputs["executed"]), inputs[MEMORY + "last_action"]
-            ),
-            last_rewards=scaling.rewards(rewards),
-            time=time,
-            allowed=allowed,
-            noise=inputs.get("noise", rewards[:, None][:, :0]),
-        )
-        carried = list(actor.initial_memory(1))
-        with _PortableMath():
-            # Copies, because an actor may write its memory in place.
-            chosen, memory = actor.act(step, {name: inputs[MEMORY + name].clone() for name in carried})
-        ours |= {"last_action": chosen} | {name: memory[name] for name in carried}
+        actor, rewards = self.actor, inputs["rewards"]
+        met: list[Tensor] = []  # a graph cannot raise the agent's errors
 
-        # A graph cannot raise the agent's errors, and NaN would quietly pick action 0.
-        valid = (step.observations.abs() < LARGEST_OBSERVATION).all(1)
-        if actor.needs_rewards:
-            valid &= rewards.abs() < LARGEST_REWARD
-        if not actor.sizes.discrete:
-            valid &= chosen.isfinite().all(1)
-        if allowed is not None:
-            valid &= allowed.any(1)
+        def noted(step: Step, memory: Memory) -> tuple[Tensor, Memory]:
+            met.extend(rows for rows, _ in conditions(step, rewards if actor.needs_rewards else None))
+            return actor.act(step, memory)
+
+        given = {"noise": rewards[:, None][:, :0]} | {
+            name: inputs[name] for name in inputs.keys() & Inputs._fields
+        }
+        state = {name: inputs[MEMORY + name] for name in initial_state(self.scaling, actor, 1)}
+        # Copies, because an actor may write its memory in place.
+        carried = {name: inputs[MEMORY + name].clone() for name in actor.initial_memory(1)}
+        with _PortableMath():
+            actions, ours, memory = decide(self.scaling, noted, Inputs(**given), state, carried)
+        ours |= {name: memory[name] for name in carried}
+        if actions.is_floating_point():
+            met.append(actions.isfinite().all(1))
         notes = {name: memory[name] for name in memory if name == "length" or name not in carried}
         if "disagreement" in memory and (limit := actor.config.disagreement_limit) is not None:
             notes["unfamiliar"] = memory["disagreement"] > limit
-        answer = {"actions": scaling.unscale_actions(chosen), "valid": valid}
+        answer = {"actions": actions, "valid": torch.stack(met).all(0)}
         return answer | notes | {NEXT + MEMORY + name: tensor for name, tensor in ours.items()}
 
     def forward(self, inputs: dict[str, Tensor]) -> list[Tensor]:

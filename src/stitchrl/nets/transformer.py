@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from stitchrl.device import has_bfloat16
 from stitchrl.nets.dropout import Dropout
+from stitchrl.nets.heads import Head
 from stitchrl.nets.linear import Linear
 from stitchrl.settings import Config
 
@@ -79,16 +80,14 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     """Each step is three tokens: its observation, return and action, each plus the episode's timestep."""
 
-    def __init__(
-        self, config: TransformerConfig, observations: int, actions: int, discrete: bool, horizon: int
-    ) -> None:
+    def __init__(self, config: TransformerConfig, observations: int, head: Head, horizon: int) -> None:
         super().__init__()
         width = config.width
         self.context = min(config.context, horizon)  # longer windows were never trained
         self.mixed_precision = config.mixed_precision
         self.observation = nn.Linear(observations, width)
         self.to_go = nn.Linear(1, width)
-        self.action = nn.Embedding(actions, width) if discrete else nn.Linear(actions, width)
+        self.action = head.embedding(width)
         self.timestep = nn.Embedding(min(horizon, MAX_TIMESTEPS), width)
         nn.init.normal_(self.timestep.weight, std=0.02)  # late steps are rare, and stay near their start
         self.norm = nn.LayerNorm(width)

@@ -1,12 +1,12 @@
 """An actor is the network side of a policy: a function of one step's inputs and its own memory."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-import torch
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from stitchrl.errors import StitchError
+from stitchrl.nets.heads import Head, forbid, make_head
 from stitchrl.settings import Config, Fraction
 
 
@@ -17,9 +17,19 @@ class Sizes(Config):
     actions: PositiveInt  # columns, or labels
     discrete: bool
     horizon: PositiveInt  # the longest episode
+    label_counts: tuple[NonNegativeInt, ...] = ()  # of mixed actions' columns
+
+    def head(self, modes: int = 1) -> Head:
+        if self.discrete:
+            return make_head([self.actions], discrete=True)
+        return make_head(self.label_counts or [0] * self.actions, modes)
 
 
-class SamplingConfig(Config):
+Modes = Annotated[int, Field(ge=1, le=256)]
+
+
+class HeadConfig(Config):
+    modes: Modes = 1  # of numbers and mixed actions. At 1, the policy learns their average
     # Draw a discrete action from this share of the likeliest. At 0, take the best.
     top_actions: Fraction = 0.0
 
@@ -60,6 +70,7 @@ class Actor(nn.Module):
         self.sizes = sizes
         # A method's settings extend its actor's. Only the actor's part is saved with the policy.
         self.config = self.Config(**{key: getattr(config, key) for key in self.Config.model_fields})
+        self.head = sizes.head(getattr(self.config, "modes", 1))
 
     def initial_memory(self, batch: int) -> Memory:
         return {}
@@ -68,21 +79,12 @@ class Actor(nn.Module):
         """Scaled actions and the next memory, which may be the given one written in place."""
         raise NotImplementedError
 
-    def blank_actions(self, *shape: int) -> Tensor:
-        if self.sizes.discrete:
-            return torch.zeros(shape, dtype=torch.int64)
-        return torch.zeros(*shape, self.sizes.actions)
-
-    def choose(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
-        """An action head's outputs [B, A] -> the best allowed indices [B], or actions in [-1, 1]."""
-        return forbid(outputs, allowed).argmax(-1) if self.sizes.discrete else outputs.tanh()
-
-    def sample(self, outputs: Tensor, step: Step) -> Tensor:
-        """As `choose`, under a `SamplingConfig`. A draw takes the last column of the noise."""
+    def choose(self, outputs: Tensor, step: Step) -> Tensor:
+        """The head's choice, or under `top_actions` a draw, which takes the last column of the noise."""
         if not self.config.top_actions:
-            return self.choose(outputs, step.allowed)
+            return self.head.choose(outputs, step.allowed)
         if not self.sizes.discrete:
-            raise StitchError("top_actions is for discrete actions, and this policy's are continuous.")
+            raise StitchError("top_actions is for discrete actions, and this policy's are not one label.")
         return sample_top(forbid(outputs, step.allowed), step.noise[:, -1:], self.config.top_actions)
 
 
@@ -93,13 +95,3 @@ def sample_top(logits: Tensor, noise: Tensor, share: float) -> Tensor:
     # Scaled by the total, so that rounding cannot reach a logit that has no chance.
     drawn = (below[..., :-1] <= noise * below[..., -1:]).sum(-1, keepdim=True)
     return indices.gather(-1, drawn)[..., 0]
-
-
-def forbid(scores: Tensor, allowed: Tensor | None) -> Tensor:
-    """Scores in which no forbidden action can win a maximum or get weight in a softmax.
-
-    `allowed` has the scores' shape, or is [B, A] for K heads' scores [B, K, A].
-    """
-    if allowed is None:
-        return scores
-    return scores.masked_fill(~(allowed if allowed.ndim == scores.ndim else allowed[:, None]), -1e30)

@@ -15,12 +15,12 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from stitchrl.nets.transformer import Block, Transformer, TransformerConfig, causal_mask
-from stitchrl.policy.actor import Actor, Memory, SamplingConfig, Sizes, Step
+from stitchrl.policy.actor import Actor, HeadConfig, Memory, Sizes, Step
 from stitchrl.policy.returns import ReturnRange, from_bins, sample_expert_bins, to_bins
 from stitchrl.settings import Fraction
 
 
-class ElasticConfig(TransformerConfig, SamplingConfig):
+class ElasticConfig(TransformerConfig, HeadConfig):
     bins: Annotated[int, Field(ge=2)] = 60
     binned_input: bool = False  # returns go in as their bin, not their exact value
     history: Literal["elastic", "local"] | PositiveInt = "elastic"
@@ -63,10 +63,11 @@ class ElasticActor(Actor, kind="elastic"):
 
     def __init__(self, sizes: Sizes, config: ElasticConfig) -> None:
         super().__init__(sizes, config)
-        self.transformer = Transformer(config, **sizes.model_dump())
+        self.transformer = Transformer(config, sizes.observations, self.head, sizes.horizon)
         self.return_head = nn.Linear(config.width, config.bins)
         self.expectile_head = nn.Linear(config.width, 1)
-        self.action_head = nn.Linear(config.width, sizes.actions)
+        self.action_head = nn.Linear(config.width, self.head.outputs)
+        self.head.initialise(self.action_head)
         self.returns = ReturnRange()
 
     @property
@@ -106,7 +107,7 @@ class ElasticActor(Actor, kind="elastic"):
         pair = (episodes[:, None], torch.stack([winner, slots.newborn], 1))
         to_go = self._expert_returns(outputs[pair], estimates[pair], step.noise[:, :1])
         logits = self.action_head(self._run_returns(to_go, step.time, pair, slots, caches))
-        return self.sample(logits, step), memory | {
+        return self.choose(logits, step), memory | {
             "length": slots.lengths[episodes, winner],
             "return": estimates[episodes, winner] * self.returns.radius + self.returns.middle,
         }

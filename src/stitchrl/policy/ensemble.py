@@ -3,12 +3,12 @@
 from typing import Annotated, ClassVar
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
+from stitchrl.nets.heads import forbid
 from stitchrl.nets.mlp import mlp
-from stitchrl.policy.actor import Actor, Memory, Sizes, Step, forbid
+from stitchrl.policy.actor import Actor, Memory, Sizes, Step
 from stitchrl.policy.uncertainty import Disagreement
 from stitchrl.settings import Config, Widths
 
@@ -85,7 +85,7 @@ class MeanActor(Actor, kind="mean-q"):
 
     def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
         values, notes = self.judge(step.observations)
-        return self.choose(values.mean(1), step.allowed), notes
+        return self.head.choose(values.mean(1), step.allowed), notes
 
 
 class AttentionConfig(EnsembleConfig):
@@ -109,7 +109,7 @@ class AttentionActor(MeanActor, kind="attention-q"):
         best_values, best_actions = next_values.max(-1)
         features = [
             observations,
-            F.one_hot(actions, self.sizes.actions),
+            self.head.embed(actions),
             next_observations,
             best_actions / self.sizes.actions,
             best_values - best_values.mean(1, keepdim=True),  # only their differences tell heads apart
@@ -126,7 +126,7 @@ class AttentionActor(MeanActor, kind="attention-q"):
             memory["observations"], step.last_actions, step.observations, legal
         ).exp()
         weights = torch.where(step.time[:, None] > 0, weights, 1 / self.config.members)
-        actions = self.choose(mix(weights, values), step.allowed)
+        actions = self.head.choose(mix(weights, values), step.allowed)
         return actions, {"observations": step.observations, "attention": weights, **notes}
 
 
@@ -149,7 +149,7 @@ class ConstrainedActor(Actor, kind="constrained-q"):
         """[B, D] -> indices [B]."""
         logits = forbid(self.imitation(observations), allowed)
         likely = (logits - logits.amax(1, keepdim=True)).exp() > self.config.threshold
-        return self.choose(self.q(observations).mean(1), likely)
+        return self.head.choose(self.q(observations).mean(1), likely)
 
     def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
         return self.best(step.observations, step.allowed), memory

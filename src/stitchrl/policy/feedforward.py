@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stitchrl.nets.heads import normal_log_density
 from stitchrl.nets.mlp import mlp
-from stitchrl.policy.actor import Actor, Memory, SamplingConfig, Sizes, Step
+from stitchrl.policy.actor import Actor, HeadConfig, Memory, Sizes, Step
 from stitchrl.settings import Config, Widths
 
 
@@ -15,30 +16,31 @@ class LayersConfig(Config):
     hidden: Widths = (256, 256)
 
 
-class DirectConfig(LayersConfig, SamplingConfig):
+class DirectConfig(LayersConfig, HeadConfig):
     pass
 
 
 class DirectActor(Actor, kind="direct"):
-    """One network gives the logits of discrete actions, or continuous ones before their tanh."""
+    """One network gives the head's outputs."""
 
     Config = DirectConfig
     adjustable = ("top_actions",)
 
     def __init__(self, sizes: Sizes, config: DirectConfig) -> None:
         super().__init__(sizes, config)
-        self.net = mlp(sizes.observations, config.hidden, sizes.actions)
+        self.net = mlp(sizes.observations, config.hidden, self.head.outputs)
+        self.head.initialise(self.net[-1])
 
     @property
     def noise_size(self) -> int:  # type: ignore[override]
         return int(bool(self.config.top_actions))
 
     def forward(self, observations: Tensor) -> Tensor:
-        """[B, D] -> [B, A]."""
+        """[B, D] -> [B, outputs]."""
         return self.net(observations)
 
     def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
-        return self.sample(self(step.observations), step), memory
+        return self.choose(self(step.observations), step), memory
 
 
 class GaussianConfig(LayersConfig):
@@ -67,8 +69,3 @@ class GaussianActor(Actor, kind="gaussian"):
     def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
         noise = torch.special.ndtri(step.noise.clamp(min=1e-7)) * self.config.stochastic
         return self(step.observations, noise)[0], memory
-
-
-def normal_log_density(deviations: Tensor, log_std: Tensor) -> Tensor:
-    """Of a point that lies `deviations` standard deviations from the mean."""
-    return -0.5 * (deviations.square() + math.log(2 * math.pi)) - log_std

@@ -32,6 +32,8 @@ class Provenance(Record):
     steps: int  # updates made
     planned_steps: int
     logged_return: float  # the mean over the training log's episodes
+    episode_marks: str | None = None  # tells which episodes it trained on. It is not exported
+    masked: bool = False  # the log had action masks, so acting needs them
 
 
 class Header(Record):
@@ -41,6 +43,7 @@ class Header(Record):
     sizes: Sizes
     config: dict[str, Any]
     vision: VisionConfig | None = None
+    combinations: list[list[int]] = []
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,7 +63,7 @@ class Policy:
 
         `first_action` is the action number that the first column of its masks stands for.
         """
-        return Agent(self.task, self.scaling, self.actor, batch, seed, first_action)
+        return Agent(self.task, self.scaling, self.actor, batch, seed, first_action, self.origin.masked)
 
     def adjust(self, **settings: Any) -> Policy:
         """The same weights with other acting settings, such as EDT's `history`."""
@@ -91,6 +94,7 @@ class Policy:
             sizes=self.actor.sizes,
             config=self.actor.config.model_dump(),
             vision=self.scaling.vision.config if self.scaling.vision else None,
+            combinations=[] if (table := self.scaling.combinations) is None else table.long().tolist(),
         )
         return header.model_dump(mode="json")
 
@@ -149,9 +153,8 @@ def _restore(file: Path, fields: Any, tensors: dict[str, Tensor], prefix: str = 
         kind = ACTORS[header.actor]
         with torch.random.fork_rng(devices=[]):  # initial weights must not move the caller's random state
             actor = kind(header.sizes, kind.Config.model_validate(header.config))
-            policy = Policy(
-                header.task, Scaling(header.task, header.vision).eval(), actor.eval(), header.origin
-            )
+            scaling = Scaling(header.task, header.vision, header.combinations)
+            policy = Policy(header.task, scaling.eval(), actor.eval(), header.origin)
         own = {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
         policy.weights().load_state_dict(own)
     except (ValidationError, RuntimeError) as error:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stitchrl.errors import StitchError
 from stitchrl.policy.vision import Vision, VisionConfig
-from stitchrl.spaces import ContinuousActions, Task, is_constant
+from stitchrl.spaces import Task, is_constant
 
 
 class Scaling(nn.Module):
@@ -20,8 +20,10 @@ class Scaling(nn.Module):
     reward_gain: Tensor
     action_low: Tensor
     action_high: Tensor
+    combinations: Tensor | None
 
-    def __init__(self, task: Task, vision: VisionConfig | None = None) -> None:
+    def __init__(self, task: Task, vision: VisionConfig | None = None, combinations: Any = ()) -> None:
+        """With `combinations` [N, columns], several discrete columns become one label: the row that they match."""
         super().__init__()
         if task.has_images and not vision:
             raise StitchError("This learner takes vectors of features, and these observations are images.")
@@ -31,10 +33,11 @@ class Scaling(nn.Module):
             self.register_buffer("observation_mean", torch.zeros(task.observations.shape))
             self.register_buffer("observation_gain", torch.ones(task.observations.shape))
         self.register_buffer("reward_gain", torch.ones(()))
-        self.continuous = isinstance(task.actions, ContinuousActions)
-        if isinstance(task.actions, ContinuousActions):
-            self.register_buffer("action_low", torch.tensor(task.actions.low), persistent=False)
-            self.register_buffer("action_high", torch.tensor(task.actions.high), persistent=False)
+        for name, bounds in zip(("action_low", "action_high"), task.actions.bounds, strict=True):
+            self.register_buffer(name, torch.tensor(bounds), persistent=False)
+        table = torch.tensor(combinations, dtype=torch.float32) if len(combinations) else None
+        self.register_buffer("combinations", table, persistent=False)
+        self.actions_kind = task.actions.kind
 
     def fit(self, observations: NDArray[Any], reward_size: float) -> None:
         self.reward_gain.fill_(1 / (reward_size or 1))
@@ -59,12 +62,17 @@ class Scaling(nn.Module):
         return self.reward_gain * (rewards.clamp(-clip, clip) if clip else rewards)
 
     def actions(self, actions: Tensor) -> Tensor:
-        if not self.continuous:
+        """Encoded as in a dataset -> as an actor's head has them."""
+        if self.combinations is not None:  # one that the log lacks counts as the nearest
+            return (actions[:, None] == self.combinations).float().sum(2).argmax(1)
+        if self.actions_kind == "discrete":
             return actions
         span = self.action_high - self.action_low
         return torch.where(span > 0, 2 * (actions - self.action_low) / span - 1, 0)
 
     def unscale_actions(self, actions: Tensor) -> Tensor:
-        if not self.continuous:
+        if self.combinations is not None:
+            return self.combinations[actions]
+        if self.actions_kind == "discrete":
             return actions
         return torch.lerp(self.action_low, self.action_high, (actions + 1) / 2)

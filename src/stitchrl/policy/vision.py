@@ -60,5 +60,7 @@ class Vision(nn.Module):
 
     def push(self, stacks: Tensor, frames: Tensor, time: Tensor) -> Tensor:
         """The stacks after new frames [B, *shape], at the episodes' times [B]."""
-        earlier = torch.where(time.view(-1, 1, 1, 1, 1) > 0, stacks[:, 1:], 0)
-        return torch.cat([earlier, self.planes(frames)[:, None]], 1)
+        earlier = torch.where(
+            time.view(-1, 1, 1, 1, 1) > 0, stacks[:, 1:].float(), 0
+        )  # ONNX cannot pick bytes
+        return torch.cat([earlier.to(torch.uint8), self.planes(frames)[:, None]], 1)

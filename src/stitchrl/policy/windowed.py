@@ -7,11 +7,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from stitchrl.nets.transformer import Transformer, TransformerConfig, causal_mask
-from stitchrl.policy.actor import Actor, Memory, SamplingConfig, Sizes, Step
+from stitchrl.policy.actor import Actor, HeadConfig, Memory, Sizes, Step
 from stitchrl.policy.returns import ReturnRange
 
 
-class WindowedConfig(TransformerConfig, SamplingConfig):
+class WindowedConfig(TransformerConfig, HeadConfig):
     # In the log's units; the best logged return by default. The bound keeps float32 from overflowing.
     target_return: Annotated[float, Field(ge=-1e15, le=1e15)] | None = None
 
@@ -26,8 +26,9 @@ class WindowedActor(Actor, kind="windowed"):
 
     def __init__(self, sizes: Sizes, config: WindowedConfig) -> None:
         super().__init__(sizes, config)
-        self.transformer = Transformer(config, **sizes.model_dump())
-        self.action_head = nn.Linear(config.width, sizes.actions)
+        self.transformer = Transformer(config, sizes.observations, self.head, sizes.horizon)
+        self.action_head = nn.Linear(config.width, self.head.outputs)
+        self.head.initialise(self.action_head)
         self.returns = ReturnRange()
         self.register_buffer("best_return", torch.zeros(()))
 
@@ -63,7 +64,7 @@ class WindowedActor(Actor, kind="windowed"):
         return {  # rings, indexed by the timestep modulo their length
             "to_go": torch.zeros(batch, length),
             "observations": torch.zeros(batch, length, self.sizes.observations),
-            "actions": self.blank_actions(batch, length),
+            "actions": self.head.blank(batch, length),
         }
 
     def act(self, step: Step, memory: Memory) -> tuple[Tensor, Memory]:
@@ -79,4 +80,4 @@ class WindowedActor(Actor, kind="windowed"):
         timesteps = first[:, None] + torch.arange(length, device=time.device)
         window = {name: ring[episodes[:, None], timesteps % length] for name, ring in memory.items()}
         outputs = self(**window, timesteps=timesteps, at=time - first)
-        return self.sample(outputs[:, 0], step), memory
+        return self.choose(outputs[:, 0], step), memory

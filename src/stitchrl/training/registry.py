@@ -16,7 +16,8 @@ from stitchrl.spaces import Task
 from stitchrl.training.method import Method, Settings
 from stitchrl.training.pixels import PixelSettings
 
-ActionKind = Literal["continuous", "discrete"]
+ActionKind = Literal["continuous", "discrete", "mixed"]
+ANY_ACTIONS = get_args(ActionKind)
 
 # The EDT paper's, for whichever of them a method has.
 ATARI = dict(reward_clip=1.0, discount=0.9974, bins=120, top_actions=0.15)
@@ -72,12 +73,12 @@ _ALGORITHMS: dict[tuple[str, str], Algorithm] = {}
 
 
 def register[M: type[Method]](
-    name: str, settings: type[Settings], actions: ActionKind | None = None
+    name: str, settings: type[Settings], actions: ActionKind | Sequence[ActionKind] | None = None
 ) -> Callable[[M], M]:
-    """Offer a method as `algo=name`, for one kind of action or for both."""
+    """Offer a method as `algo=name`, for these kinds of action. By default, continuous and discrete ones."""
 
     def add(method: M) -> M:
-        for kind in [actions] if actions else get_args(ActionKind):
+        for kind in [actions] if isinstance(actions, str) else actions or ("continuous", "discrete"):
             _ALGORITHMS[name, kind] = Algorithm(name, method, settings)
         return method
 

@@ -48,7 +48,7 @@ class Episodes(NamedTuple):
 
         return Episodes(
             observations=scaled(data.observations),
-            actions=scaling.actions(torch.tensor(data.actions)),
+            actions=in_chunks(scaling.actions, torch.tensor(data.actions)),
             rewards=scaling.rewards(torch.tensor(data.rewards)),
             allowed=None if data.action_masks is None else torch.tensor(data.action_masks),
             lengths=torch.tensor(data.lengths),
@@ -64,11 +64,13 @@ class Replay:
 
     def __init__(self, data: Dataset, scaling: Scaling, device: torch.device, spare_rows: int = 0) -> None:
         self.scaling, self.device, self.sequential = scaling, device, data.sequential
+        space, joined = data.task.actions, scaling.combinations
         self.sizes = Sizes(
             observations=scaling.vision.config.features if scaling.vision else data.observations.shape[1],
-            actions=data.task.actions.size,
-            discrete=data.task.actions.kind == "discrete",
+            actions=space.size if joined is None else len(joined),
+            discrete=space.kind == "discrete" or joined is not None,
             horizon=int(data.lengths.max()),
+            label_counts=space.label_counts if space.kind == "mixed" and joined is None else (),
         )
         self._fill(Episodes.of(data, scaling), spare_rows)
 
@@ -97,6 +99,9 @@ class Replay:
         ends = self.used + (new.lengths + 1).cumsum(0) - 1
         self.used += len(rows) + len(ends)
         self._step_count += len(rows)
+        self.sizes = self.sizes.model_copy(
+            update={"horizon": max(self.sizes.horizon, int(new.lengths.max()))}
+        )
 
         self.observations[rows] = new.observations
         self.observations[ends] = torch.where(new.has_final[:, None], new.final_observations, 0)
