@@ -155,6 +155,37 @@ def test_returns_are_cut_at_kaplan_meier_rates():
     assert cut_returns([1, 1, 3, 100, 5], [4, 1], rates) == pytest.approx([1 + 1 + 3 * 2 / 3, 5])
 
 
+def test_mixed_actions_are_shown_column_by_column(tmp_path):
+    random = np.random.default_rng(0)
+    data = stitchrl.Dataset.from_arrays(
+        observations=random.normal(size=(200, 2)),
+        actions={"valve": random.normal(size=200), "cooler": np.tile(["off", "off", "off", "on"], 50)},
+        rewards=random.normal(size=200),
+        terminals=np.arange(200) % 10 == 9,
+    )
+    policy = stitchrl.train(data, "bc", steps=1, quiet=True)
+    page = sections(stitchrl.report(policy, tmp_path / "page.html", data=data, estimate=False))
+    assert all(
+        fact in page["data"] for fact in ("1 continuous, 1 discrete", "cooler off 75% on 25%", "valve as")
+    )
+
+
+def test_shuffled_transitions_have_no_return_to_show(tmp_path):
+    random = np.random.default_rng(0)
+    data = stitchrl.Dataset.from_arrays(
+        observations=random.random((200, 1)),
+        next_observations=random.random((200, 1)),
+        actions=np.arange(200) % 2,
+        rewards=random.normal(size=200),
+        terminals=np.zeros(200),
+        env="Fine-v0",
+    )
+    policy = stitchrl.train(data, "bc", steps=1, quiet=True)
+    page = sections(stitchrl.report(policy, tmp_path / "page.html", data=data, episodes=2, quiet=True))
+    assert "shuffled transitions" in page["data"]
+    assert ("Returns" in page["data"], "The log" in page["scores"]) == (False, False)
+
+
 def test_only_a_report_is_replaced(study, tmp_path):
     (page := tmp_path / "index.html").write_text("<p>Mine, about stitchrl</p>")
     with pytest.raises(StitchError, match="is not a report"):

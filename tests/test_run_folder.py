@@ -133,3 +133,13 @@ def test_logs_of_equal_sizes_whose_actions_work_oppositely_are_two_tasks(capsys)
 
     assert list(stitchrl.train([log(1), log(-1)], "iql", steps=1, quiet=True)) == ["task0", "task1"]
     assert "look like two tasks" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*"])
+def test_a_run_inside_its_logs_folder_resumes(pattern, tmp_path):
+    rows = [f"{row // 5},{row % 7},{row % 2},{row % 3}" for row in range(100)]
+    (tmp_path / "calls.csv").write_text("\n".join(["episode,load,action,reward", *rows]))
+    for steps in (1, 2):
+        assert (
+            stitchrl.train(tmp_path / pattern, "bc", steps=steps, out=tmp_path / "run").origin.steps == steps
+        )
