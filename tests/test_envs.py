@@ -73,6 +73,24 @@ def test_any_action_space_is_collected_saved_and_resumed(space, tmp_path, monkey
     assert again.fingerprint == saved.fingerprint == data.fingerprint
 
 
+@pytest.mark.parametrize("space", SPACES, ids=str)
+def test_a_clone_plays_the_action_that_was_logged(space):
+    space.seed(0)
+    favourite, other = space.sample(), space.sample()
+    data = stitchrl.collect(
+        Strict(space), policy=lambda seen: favourite if seen[0] < 0.5 else other, steps=200
+    )
+    policy = stitchrl.train(data, "bc", steps=150, hidden=16, lr=0.02, batch_size=64, quiet=True)
+    played = stitchrl.evaluate(policy, lambda: Strict(space), 20)
+    gaps = np.subtract.outer(
+        np.concatenate(played.rewards), [pay(flatten(space, each)) for each in (favourite, other)]
+    )
+    assert np.median(np.abs(gaps).min(1)) < 0.05 * np.ptp(data.rewards) + 1e-3
+    # The noise takes labels that the policy has never seen.
+    noisy = stitchrl.collect(lambda: Strict(space), policy=policy, noise=0.5, steps=60)
+    assert len(set(noisy.rewards)) > 2
+
+
 def test_named_actions_are_matched_by_name_and_never_by_position():
     valve = ActionPart(name="Valve", space=ContinuousActions(low=(0,), high=(1,)))
     mode = ActionPart(name="mode", space=DiscreteActions(labels=(0, 2)))
