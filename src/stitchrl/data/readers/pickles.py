@@ -61,9 +61,9 @@ def _check(file: IO[bytes], size: int, source: str) -> tuple[int, int]:
         elif name == "MEMOIZE" or name.endswith("PUT"):
             if (index := len(memo) if argument is None else argument) > size:  # type: ignore[operator]
                 raise ValueError("it refers to more objects than it can hold")
-            memo[index] = stack[-1]  # type: ignore[index]
+            memo[index] = stack[-1]
         elif name.endswith("GET"):
-            stack.append(memo[argument])  # type: ignore[index]
+            stack.append(memo[argument])
         elif name.startswith(("POP", "DUP", "EXT")):
             raise _too_nested(source)
         elif not before:
