@@ -131,7 +131,9 @@ def test_stable_baselines3_buffers(capacity, lean, pickled):
             del ring.next_observations
         space = gymnasium.spaces.Box(0, 10, (2,), seed=0)
         vars(ring).update(pos=18 % capacity, full=capacity < 18, n_envs=2, optimize_memory_usage=lean)
-        vars(ring).update(action_space=space, obs_shape=(3,), device=torch.device("cpu"))
+        vars(ring).update(
+            action_space=space, observation_space=space, obs_shape=(3,), device=torch.device("cpu")
+        )
         return ring
 
     data = load(pickled("stable_baselines3.common.buffers.ReplayBuffer", buffer))
@@ -141,6 +143,22 @@ def test_stable_baselines3_buffers(capacity, lean, pickled):
     np.testing.assert_allclose(data.observations, log["observations"][rows], atol=1e-5)
     np.testing.assert_allclose(data.actions, 5 + 5 * log["actions"][rows], atol=1e-5)
     assert stitchrl.inspect(data).rows == 2 * capacity
+
+
+def test_a_stable_baselines3_buffer_declares_its_choices(pickled):
+    def buffer(kind):
+        ring, grid = kind(), gymnasium.spaces.Discrete(4)
+        cells = np.array([0, 1, 3, 0.0]).reshape(4, 1, 1)
+        vars(ring).update(observations=cells, actions=cells, rewards=cells[..., 0], dones=cells[..., 0] == 3)
+        vars(ring).update(pos=3, full=False, action_space=grid, observation_space=grid)
+        return ring
+
+    data = load(pickled("stable_baselines3.common.buffers.ReplayBuffer", buffer))
+    assert data.observations.tolist() == np.eye(4)[[0, 1, 3]].tolist() and data.task.actions.labels == (
+        0,
+        1,
+        3,
+    )
 
 
 @pytest.mark.parametrize("time_first", [False, True])
@@ -334,6 +352,7 @@ def test_episodes_in_any_wrapping(npz, hdf5, write, tmp_path):
         write(gzip.compress(pickle.dumps({"seed": 3, "paths": trips})), "log.pkl.gz"),
         write(pickle.dumps(deque(steps), protocol=0), "steps.pkl"),
         hdf5({f"episode_{9 + i}/{name}": a for i, trip in enumerate(trips) for name, a in trip.items()}),
+        write(pickle.dumps([steps[:5], steps[5:12], steps[12:]]), "nested.pkl"),
         columns,
         {"data": log},
     ):
@@ -361,6 +380,18 @@ def test_some_episodes_lack_their_final_observation(tmp_path):
         assert data.has_final.tolist() == [True, False, True]
         np.testing.assert_allclose(data.final_observations[2], trips[2]["observations"][-1], atol=1e-5)
     assert data.source.columns["infos/cost"] == "not used"
+
+
+def test_booleans_are_switches(npz):
+    space = load(npz(**flat() | {"actions": np.eye(3, dtype=bool)[np.arange(18) % 3]})).task.actions
+    assert space.label_counts == (2, 2, 2)
+
+
+def test_a_hdf5_file_that_is_being_written_is_not_called_damaged(hdf5):
+    fcntl, path = pytest.importorskip("fcntl"), hdf5(flat())
+    with path.open() as file, pytest.raises(StitchError, match="open for writing"):
+        fcntl.flock(file, fcntl.LOCK_EX)
+        load(path)
 
 
 def test_rewards_of_arrays_can_be_computed(npz):
@@ -483,7 +514,10 @@ def test_a_run_inside_its_logs_folder_resumes(drives, write, tmp_path):
     before = load(tmp_path)
     for steps in (2, 4):
         stitchrl.train(tmp_path, algo="bc", steps=steps, out=tmp_path / "runs" / "first")
-    for after in (load(tmp_path), load(tmp_path / "**/*.[cj]s*")):
+    matched = load(tmp_path / "**/*.[cj]s*")
+    write('{"format_version":2}', "study/results.jsonl")
+    write("method,score\nbc,1", "study/table.csv")
+    for after in (load(tmp_path), matched):
         assert (after.fingerprint, after.source.findings) == (before.fingerprint, before.source.findings)
 
 

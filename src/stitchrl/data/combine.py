@@ -175,11 +175,15 @@ def _join_actions(parts: Sequence[Steps], keep_labels: bool) -> tuple[Actions, N
     """The space is that of the logged actions, or keeps the unused labels too, as Atari's 18 must."""
     first = parts[0].task.actions
     if isinstance(first, DiscreteActions) and keep_labels:
-        labels = [part.task.actions.decode(np.arange(part.task.actions.size)) for part in parts]
+        labels = [_labels(part) for part in parts]
         space = DiscreteActions(labels=tuple(np.unique(np.concatenate(labels)).tolist()))
         indices = [space.encode(own)[part.actions] for part, own in zip(parts, labels, strict=True)]
         return space, np.concatenate(indices)
     return logged_actions.refit(parts)
+
+
+def _labels(data: Steps) -> NDArray[Any]:
+    return np.asarray(data.task.actions.decode(np.arange(data.task.actions.size)))
 
 
 def _only_mask(data: Steps) -> NDArray[np.bool_] | None:
@@ -204,7 +208,7 @@ def _masks(part: Steps, space: DiscreteActions) -> NDArray[np.bool_]:
     """A log without masks allowed everything. One with masks says nothing for actions that it never took."""
     if part.action_masks is None:
         return np.ones((part.steps, space.size), dtype=bool)
-    labels = part.task.actions.decode(np.arange(part.task.actions.size))
+    labels = _labels(part)
     kept = np.isin(labels, space.labels)
     masks = np.zeros((part.steps, space.size), dtype=bool)
     masks[:, space.encode(labels[kept])] = part.action_masks[:, kept]

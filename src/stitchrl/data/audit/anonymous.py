@@ -13,8 +13,10 @@ HARMLESS = frozenset(
 )
 WORDS = {
     "action_kind": "Whether the actions are choices or amounts was guessed from their values.",
+    "actions_out_of_range": "Some actions leave the simulator's range.",
     "coarse_column": "An observation's offset is so large that float32 loses its detail.",
     "constant_reward": "Every reward is the same.",
+    "different_tasks": "Some of the joined logs look like different tasks.",
     "extreme_value": "Some values lie far from the rest of their column.",
     "flag_mid_episode": "A flag is set before the end of its episode.",
     "flags_out_of_step": "The observations do not jump where the episodes end.",
@@ -24,9 +26,14 @@ WORDS = {
     "reordered": "The rows were put in order.",
     "repeated_row": "Some rows are repeated.",
     "similar_labels": "Some labels differ only in spelling.",
+    "skipped_files": "Some files in the log's folder were not read.",
+    "terminal_runs": "Each episode ends at its first terminal flag, and the rows after it are left out.",
     "time_gap": "The time skips ahead inside an episode.",
+    "unfilled_rows": "Rows of zeros or NaN are left out as unfilled.",
     "unflagged_ends": "Some episodes end without a flag.",
     "unflagged_jump": "The observations jump inside an episode, as in a reset.",
+    "unit_actions": "The actions fill only ±1 of the simulator's range.",
+    "unused_cameras": "The log's cameras are not read.",
 }
 
 

@@ -168,7 +168,7 @@ def _time_limits(rows: Rows, last: Flags, flag: Flags, limit: int | None) -> Fla
     if at_longest.any() and _has_outcome(rows, last, ends[at_longest]):  # a time limit would lose it
         at_longest[:] = False
     # Endings pile up at a limit, whereas natural ones thin out towards the longest.
-    common = longest > 1 and at_longest.sum() > max(1, 2 * (lengths == longest - 1).sum())
+    common = longest > 1 and at_longest.sum() > max(1, 2 * int((lengths == longest - 1).sum()))
     if common and rows.terminals is None and not limited.any():
         limited = at_longest
     if limited.any():

@@ -62,6 +62,7 @@ def read(content: Any, source: str, format: str, options: Options) -> Rows:
         names={FIELDS.get(role, role): used[0] for role, used in found.items()},
         columns=uses,
         discrete=layout.discrete,
+        categories=layout.categories,
         other_rows=layout.other_rows,
         findings=layout.findings,
         reward_expression=expression and expression.text,

@@ -10,7 +10,7 @@ from stitchrl.data.readers import dqn_replay, lerobot, minari, roles, unplugged
 from stitchrl.data.readers.layouts import natural
 from stitchrl.data.storage.saved import NAMESPACE_FILE
 from stitchrl.errors import StitchError
-from stitchrl.outputs import is_run
+from stitchrl.outputs import Output, is_run, marked
 
 # Only for telling the logs in a folder from its other files. A log's format is told by its content.
 LOGS = re.compile(r".*\.(csv|tsv|jsonl?|ndjson|parquet|pq|arrow|feather|npz|h5|hdf5|pkl|pickle)(\.gz)?", re.I)
@@ -20,6 +20,7 @@ NOTES = re.compile(
     re.I,
 )
 LITTER = re.compile(rf"\..*|~\$.*|__\w+|_SUCCESS|Thumbs\.db|desktop\.ini|{NAMESPACE_FILE}")
+_STUDY = Output("a study's results", marked(b'"format_version":'))
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Listing:
                 self.others.append(entry)
             elif entry.name.startswith("_"):
                 self.passed_over.append(entry)
+            elif _STUDY.is_ours(entry / "results.jsonl"):
+                continue
             elif entry.name in logs or is_shard:
                 self.add(entry)
             else:  # a workbook beside its export, or an archive beside its contents, would count twice

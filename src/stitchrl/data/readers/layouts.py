@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding
 from stitchrl.data.readers import roles, stored
-from stitchrl.data.readers.encoding import as_array
+from stitchrl.data.readers.encoding import MOST_CATEGORIES, as_array
 from stitchrl.data.readers.rows import last_rows
 from stitchrl.data.readers.stored import Arrays, StoredArray
 from stitchrl.errors import StitchError
+from stitchrl.spaces import Labels, named_parts
 
 EPISODE_INDICES = ("indices", "episode_ends", "episode_starts")
 EPISODE_LENGTHS = ("episode_lengths", "traj_lengths", "ep_lengths")
@@ -29,11 +30,16 @@ class Layout:
     tool: str = ""
     outside: list[str] = field(default_factory=list)  # the arrays that belong to no piece
     discrete: bool | None = None
+    categories: dict[str, Labels] = field(default_factory=dict)
     other_rows: dict[str, int] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
 
 def arrange(content: Any, source: str, options: Options) -> Layout:
+    if (
+        isinstance(content, list) and content and all(map(_is_list_of_dicts, content))
+    ):  # of each episode's steps
+        return _by_episode([stored.flatten(named_parts(list(steps)) or {}, source) for steps in content])
     if _is_list_of_dicts(content):
         episodes = [stored.flatten(episode, source) for episode in content]
         if not _is_one_step(episodes[0], options):
@@ -256,6 +262,13 @@ def _stable_baselines_buffer(buffer: Mapping[str, Any], source: str) -> Layout:
     if not buffer.get("handle_timeout_termination", True):
         del arrays["timeouts"]
     layout = Layout([arrays], tool="Stable-Baselines3", discrete=space.class_name != "Box")
+    if (seen := buffer["observation_space"]).class_name == "Discrete" and seen["n"] <= MOST_CATEGORIES:
+        first = int(seen.get("start", 0))
+        for name in roles.usual("observations", list(arrays)) + roles.usual(
+            "next_observations", list(arrays)
+        ):
+            arrays[name] = arrays[name][..., 0]
+        layout.categories["observations"] = tuple(range(first, first + int(seen["n"])))
     _unroll_ring(layout, len(arrays["rewards"]))
     actions = arrays["actions"]
     if not len(actions):

@@ -32,7 +32,7 @@ def npz_members(archive: zipfile.ZipFile, source: str) -> Arrays:
 
 
 def npy(path: Path) -> StoredArray:
-    return _npy(partial(path.open, "rb"), path.stat().st_size, str(path))
+    return _npy(lambda: path.open("rb"), path.stat().st_size, str(path))
 
 
 def npy_header(file: IO[bytes] | gzip.GzipFile) -> tuple[Any, ...]:

@@ -59,11 +59,11 @@ def _check(file: IO[bytes], size: int, source: str) -> tuple[int, int]:
         if name == "MARK":
             marks.append(len(stack))
         elif name == "MEMOIZE" or name.endswith("PUT"):
-            if (index := len(memo) if argument is None else argument) > size:  # type: ignore[operator]
+            if (index := len(memo) if argument is None else argument) > size:
                 raise ValueError("it refers to more objects than it can hold")
             memo[index] = stack[-1]
         elif name.endswith("GET"):
-            stack.append(memo[argument])
+            stack.append(memo[argument or 0])
         elif name.startswith(("POP", "DUP", "EXT")):
             raise _too_nested(source)
         elif not before:
