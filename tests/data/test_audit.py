@@ -30,7 +30,7 @@ def test_an_absurd_value_stops_training(column, value, drives, write):
 
 
 def test_large_values_that_are_meant_do_not(drives):
-    table = drives.with_columns(pl.col("gap") * 1e6, sparse=1e4 * pl.col("terminal"))
+    table = drives.with_columns(pl.col("gap") * 1e6, sparse=1e4 * (pl.col("time") == 3))
     assert findings(table.with_columns(pl.col("reward") * 1000)) == {}
     crashes = table.with_columns(pl.col("reward") - 5000 * pl.col("terminal"))
     assert all(finding.severity != "error" for finding in findings(crashes).values())

@@ -485,7 +485,7 @@ def test_one_far_cell_sets_no_scale_in_any_reader(name, npz, hdf5, write):
     lengths = [40] * 5
     log = flat(lengths) | {"terminals": last_rows(lengths)}
     log["observations"] /= 50
-    log[name][[50, 130], 0] = 1e30, 99999
+    log[name][[50, 130], 0] = 1e30, 255
     trips = [{key: values[start : start + 40] for key, values in log.items()} for start in range(0, 200, 40)]
     groups = {f"data/demo_{i}/{key}": values for i, trip in enumerate(trips) for key, values in trip.items()}
     for source in (log, npz(**log), hdf5(groups), write(pickle.dumps(trips), "log.pkl")):

@@ -181,13 +181,19 @@ def test_thousands(write):
     assert load(write(text)).observations.ravel().tolist() == [1234.5, 1000]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "cp1252"])
+def test_encodings(encoding, drives, write):
+    path = write(drives.rename({"gap": "Lücke °C"}).write_csv().encode(encoding))
+    assert load(path).task.observations.names == ["Lücke °C", "speed"]
+
+
 def test_other_encodings_are_named(drives, write):
-    path = write(drives.rename({"gap": "Lücke"}).write_csv().encode("cp1252"))
-    with pytest.raises(StitchError, match="--encoding"):
-        load(path)
-    assert load(path, encoding="cp1252").task.observations.names == ["Lücke", "speed"]
-    with pytest.raises(StitchError, match="--encoding"):
-        load(path, encoding="klingon")
+    path = write(drives.rename({"gap": "зазор"}).write_csv().encode("cp1251"))
+    assert "--encoding" in load(path).source.findings[0].message
+    assert load(path, encoding="cp1251").task.observations.names == ["зазор", "speed"]
+    for encoding, message in [("utf-8", "another --encoding"), ("klingon", "unknown"), ("hex", "unknown")]:
+        with pytest.raises(StitchError, match=message):
+            load(path, encoding=encoding)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ class Columns:
     episode: str | None = None
     """The column, or columns, that tell episodes apart. Usual names need no option; '' means none."""
     time: str | None = None
-    """The column that orders an episode's rows: numbers or timestamps."""
+    """The column that orders an episode's rows: numbers or timestamps. Or two, as in Date,Time."""
     observations: str | None = None
     """The columns that the policy sees, as in gap,speed or 'lidar_*'. By default, all with no other role."""
     next_observations: str | None = None
@@ -53,8 +53,18 @@ class Columns:
     """The decimal mark, '.' or ','. The other one may then group thousands."""
     time_format: str | None = None
     """The format of timestamps, such as '%d/%m/%Y %H:%M'."""
-    encoding: str = "utf-8"
-    """The encoding of text files."""
+    encoding: str | None = None
+    """The encoding of text files that are not UTF-8, UTF-16 or cp1252."""
+    sheet: str | None = None
+    """The sheet of a workbook."""
+    pivot: str | None = None
+    """The columns of the tags and of the values, in a table with a row for each sample."""
+    resample: str | None = None
+    """Put the samples on a grid, such as 5m, each column with its last value up to then."""
+    cut: str | None = None
+    """Cut a record at its outages and into days or shifts: outages, 1d or 8h@06:00."""
+    one_step: bool | None = None
+    """Whether each row is a decision of its own, with nothing after it."""
 
     def load(self, logs: Sequence[str], env: str | None) -> Dataset:
         from stitchrl.data.load import load

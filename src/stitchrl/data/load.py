@@ -15,7 +15,7 @@ def load(
     *,
     env: str | Environment | None = None,
     episode: Names | None = None,
-    time: str | None = None,
+    time: Names | None = None,
     observations: Names | None = None,
     next_observations: Names | None = None,
     actions: Names | None = None,
@@ -33,7 +33,12 @@ def load(
     allow: Names = (),
     decimal: str | None = None,
     time_format: str | None = None,
-    encoding: str = "utf-8",
+    encoding: str | None = None,
+    sheet: str | None = None,
+    pivot: Names | None = None,
+    resample: str | None = None,
+    cut: str | None = None,
+    one_step: bool | None = None,
 ) -> Dataset:
     """Read a log. Columns with the usual names need no option, and "" says that there is no such column.
 
@@ -42,7 +47,7 @@ def load(
             Polars frame; a dict of arrays; a list of such dicts, one for each episode; or a list of logs.
         env: The Gymnasium environment that the log came from.
         episode: The column, or columns, that tell episodes apart.
-        time: The column that orders an episode's rows: numbers or timestamps.
+        time: The column that orders an episode's rows: numbers or timestamps. Or a date and a time of day.
         observations: The columns that the policy sees. By default, all that have no other role.
         next_observations: Their values after the action, in the same order.
         actions: The columns that the policy chooses.
@@ -60,7 +65,12 @@ def load(
         allow: Kinds of finding that shall not stop training, such as "extreme_value".
         decimal: The decimal mark, "." or ",". The other one may then group thousands.
         time_format: The format of timestamps, such as "%d/%m/%Y %H:%M".
-        encoding: The encoding of text files.
+        encoding: The encoding of text files that are not UTF-8, UTF-16 or cp1252.
+        sheet: The sheet of a workbook.
+        pivot: The columns of the tags and of the values, in a table with a row for each sample.
+        resample: Put the samples on a grid, such as "5m", each column with its last value up to then.
+        cut: Cut a record at its outages and into days or shifts: "outages", "1d" or "8h@06:00".
+        one_step: Whether each row is a decision of its own, with nothing after it.
     """
     given = locals()
     return read_log(source, Options(**{option.name: given[option.name] for option in fields(Options)}))

@@ -1,6 +1,5 @@
 """The choices that a user can make about how a log is read. `load` documents them."""
 
-import codecs
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
@@ -11,14 +10,15 @@ from stitchrl.spaces import Environment
 BadRows = Literal["refuse", "drop", "split"]
 Names = str | Sequence[str]
 
+TABLE_OPTIONS = ("sheet", "pivot", "resample", "cut", "one_step")
 # Formats with a fixed layout have no use for these.
 COLUMN_OPTIONS = (
     "episode", "time", "next_observations", "actions", "reward", "terminal", "timeout", "done",
-    "decimal", "time_format",
+    "decimal", "time_format", *TABLE_OPTIONS,
 )  # fmt: skip
 ERROR_KINDS = (
     "actions_out_of_range", "different_tasks", "extreme_value", "flag_mid_episode", "flags_out_of_step",
-    "repeated_row", "similar_labels",
+    "gives_away", "repeated_row", "similar_labels",
 )  # fmt: skip
 
 
@@ -26,7 +26,7 @@ ERROR_KINDS = (
 class Options:
     env: str | Environment | None = None
     episode: Names | None = None
-    time: str | None = None
+    time: Names | None = None
     observations: Names | None = None
     next_observations: Names | None = None
     actions: Names | None = None
@@ -44,7 +44,12 @@ class Options:
     allow: Names = ()
     decimal: str | None = None
     time_format: str | None = None
-    encoding: str = "utf-8"
+    encoding: str | None = None
+    sheet: str | None = None
+    pivot: Names | None = None
+    resample: str | None = None
+    cut: str | None = None
+    one_step: bool | None = None
 
     def __post_init__(self) -> None:
         if self.bad_rows not in get_args(BadRows):
@@ -56,11 +61,14 @@ class Options:
         if self.decimal not in (None, ".", ","):
             raise StitchError(f"--decimal must be '.' or ',', not {self.decimal!r}.")
         try:
-            codecs.lookup(self.encoding)
+            "".encode(self.encoding or "utf-8")
         except LookupError as error:
             raise StitchError(
                 f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16 or cp1252."
             ) from error
+        for name in ("resample", "cut", "sheet"):
+            if not isinstance(getattr(self, name), str | None):
+                raise StitchError(f"{name} must be text, not {getattr(self, name)!r}.")
         if not isinstance(self.env, str | Environment | None):
             raise StitchError(f"env must be a Gymnasium id, such as 'Hopper-v4', not {self.env!r}.")
         for kind in self.allowed - set(ERROR_KINDS):

@@ -9,7 +9,8 @@ from stitchrl.data.origin import Finding
 HARMLESS = frozenset(
     "clipped_rewards constant_column final_rows no_flags other_observations partial_games "  # noqa: SIM905
     "possible_time_limits repeated_episodes shrunk_frames shuffled time_limits unfinished_episode "
-    "unfinished_log unused_columns".split()
+    "unfinished_log unused_columns constant_return one_step pivoted resampled "
+    "unobserved_columns gives_away unrelated_rows".split()
 )
 WORDS = {
     "action_kind": "Whether the actions are choices or amounts was guessed from their values.",

@@ -61,7 +61,7 @@ def _values(data: Dataset) -> Iterator[Finding]:
         for index in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high))):
             place = data.source.places(np.isfinite(values[:, index]).argmin())
             yield Finding("non_finite", f"{place}: {names[index]!r} is NaN or infinite.", "error")
-        for found in extremes.find(values, names, role):
+        for found in extremes.find(values, names, role, last_rows(data.lengths)):
             others = f" ({count(len(found.rows), 'row')} are that far out)" if len(found.rows) > 1 else ""
             message = (
                 f"{data.source.places(found.rows[0])}: {found.name!r} is {found.value:.6g}, but its usual "
@@ -69,7 +69,7 @@ def _values(data: Dataset) -> Iterator[Finding]:
             )
             if found.absurd:
                 message += (
-                    " That would flatten the column's scaling. Mend it, or pass --bad-rows drop to drop "
+                    " It would set the column's scale. Mend it, or pass --bad-rows drop to drop "
                     "its episode or --bad-rows split to drop the row."
                 )
             yield Finding("extreme_value", message, "error" if found.absurd else "warning")
@@ -86,6 +86,9 @@ def _values(data: Dataset) -> Iterator[Finding]:
         elif constant and not (low[0] and data.terminated.any()):  # a step cost counts if episodes end
             message = f"Every reward is {low[0]:g}, so no behaviour is better than another. Check --reward."
             yield Finding("constant_reward", message)
+        elif role == "rewards" and data.sequential and data.episodes > 2 and not np.ptp(data.returns):
+            message = "Every episode has the same return, so the log does not show which behaviour is better."
+            yield Finding("constant_return", message)
 
 
 def _coarse_columns(low: NDArray[Any], high: NDArray[Any], names: list[str]) -> Iterator[Finding]:

@@ -208,10 +208,11 @@ def _absurd(rows: Rows, space: Observations, keep: Flags, options: Options) -> l
     if options.bad_rows == "refuse" or "extreme_value" in options.allowed:
         return []
     kept, index = np.flatnonzero(keep), slice(None) if keep.all() else keep
+    ended = np.any([boundaries.recording_ends(rows), *boundaries.flags_of(rows)], axis=0)[index]
     return [
         (found.name, kept[found.rows])
         for role, names, values in _number_arrays(rows, space)
-        for found in extremes.find(values[index].astype(np.float32, copy=False), names, role)
+        for found in extremes.find(values[index].astype(np.float32, copy=False), names, role, ended)
         if found.absurd
     ]
 

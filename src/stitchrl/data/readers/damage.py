@@ -36,11 +36,6 @@ def reading(path: object) -> Iterator[None]:
         raise StitchError(
             f"{path} does not fit in memory. If it is not damaged, use a part of it."
         ) from error
-    except UnicodeError as error:
-        raise StitchError(
-            f"{path} is neither a known kind of log nor text in the expected encoding. "
-            "If it is text, save it as UTF-8 or pass --encoding, such as cp1252 or utf-16."
-        ) from error
     except RecursionError as error:
         raise StitchError(f"The contents of {path} are nested over {MOST_NESTED} deep.") from error
     except PermissionError as error:

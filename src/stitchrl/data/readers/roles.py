@@ -10,14 +10,14 @@ from stitchrl.spaces import fold
 # The usual names of each role, the likeliest first. Each may also end in "s".
 USUAL = {
     "episode": "episode episode_id eps_id ep_id episode_index trajectory trajectory_id traj_id",
-    "time": "time t step timestep time_step step_id step_index timestamp datetime date",
+    "time": "time t step timestep time_step step_id step_index timestamp datetime date_time date frame_index",
     "next_observations": "next_observation next_obs new_obs next_state obs_next observation_next",
-    "observations": "observation obs state",
+    "observations": "observation obs state observation.state",
     "actions": "action act",
-    "reward": "reward rew",
+    "reward": "reward rew next.reward",
     "terminal": "terminal terminated termination is_terminal",
     "timeout": "timeout time_out truncated truncation",
-    "done": "done is_done",
+    "done": "done is_done next.done",
     "not_done": "not_done",
     "starts": "episode_start is_first is_start new_episode",
     "action_masks": "action_mask infos/action_mask",
@@ -50,7 +50,8 @@ def assign(columns: Sequence[str], options: Options, source: str) -> Roles:
     if roles.get("episode"):  # then "episode_start" may well be a date
         del roles["starts"]
     for role, names in roles.items():
-        if len(names) > 1 and role not in SEVERAL:
+        is_date_and_time = role == "time" and len(names) == 2 and options.time is not None
+        if len(names) > 1 and role not in SEVERAL and not is_date_and_time:
             raise StitchError(
                 f"{source}: {' and '.join(names)} could each be the {role}. Choose with --{role}."
             )
@@ -99,8 +100,20 @@ def part_name(column: str) -> str:
 
 def next_column(name: str, columns: Sequence[str]) -> str | None:
     """The column that holds this one's value after the action."""
-    wanted = (f"next_{fold(name)}", f"{fold(name)}_next")
-    return next((column for column in columns if fold(column) in wanted), None)
+    wanted = next_names(name)
+    return next((column for column in columns if "next" in column.lower() and fold(column) in wanted), None)
+
+
+def next_names(name: str) -> tuple[str, ...]:
+    return f"next_{fold(name)}", f"next.{fold(name)}", f"{fold(name)}_next"
+
+
+def is_flag(column: str, options: Options) -> bool:
+    """Whether the user names it as one, or it has a flag's usual name."""
+    named = {role: getattr(options, role) for role in FLAGS}
+    return any(
+        usual(role, [column]) if name is None else _matches(column, name) for role, name in named.items()
+    )
 
 
 def is_usual(column: str) -> bool:

@@ -1,7 +1,8 @@
-"""From cells, as people and programs write them, to numbers, flags, names, times and arrays."""
+"""From cells, as people and programs write them, to numbers, flags, names and arrays."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -9,16 +10,29 @@ import polars as pl
 from stitchrl.data.origin import Places
 from stitchrl.errors import StitchError
 
+type Kind = Literal["numbers", "names", "arrays", "times"]
+
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "<na>"]
 TRUTH = {"true": "1", "false": "0"}
 FLAG_WORDS = TRUTH | {"yes": "1", "no": "0", "t": "1", "f": "0", "y": "1", "n": "0"}
-LOOKS_NUMERIC = r"(?i)^\W{0,3}\d|^(true|false|-?inf)$"  # also "12 km" and "$3", which must not become names
-UNAMBIGUOUS_DATE = r"^(\d{4}[-/.]\d|\d\d?\.\d\d?\.\d{4})"
+# What spreadsheets and historians write in place of a value. A fault is never a label; a status may be one.
+FAULTS = (
+    r"#(n/a|nv|value!|wert!|ref!|div/0!|num!|name\?|null!)|bad (input|value|data|quality)|i/o timeout"
+    r"|comm fail(ure)?|no (good )?data|pt created|scan off|intf shut|calc failed|arc off-line"
+)
+FAULT = rf"(?i)^({FAULTS})$"
+NO_ACTION = rf"(?i)^({FAULTS}|na|n/a|nan|null|<na>|bad)$"
+STATUS = rf"(?i)^({FAULTS}|bad.*|uncertain.*|questionable|err(or)?|invalid|timeout|(over|under) ?range|\?+)$"
+TIMESTAMP = r"^\s*(\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[- ]\w{3}[- ]\d\d)|\d:\d\d"
+CURRENCY = r"[$€£¥₹₩₽%]|\b(?:usd|eur|gbp|chf|jpy|cny|inr|cad|aud|brl|sek|nok|dkk|pln)\b"
+AMOUNT = r"[-+−]?\d(?:[\d.,'’\s]*\d)?"
+BAD_ROWS = "pass --bad-rows drop to drop its episode or --bad-rows split to drop the row"
+FEW = 32  # values that a column of codes may have
 
 
 def text(column: pl.Series) -> pl.Series:
     """Without padding, and null where empty."""
-    return column.cast(pl.String).str.strip_chars().replace("", None)
+    return column.cast(pl.String).str.strip_chars(" \t\r\n\0\xa0\u202f\u3000").replace("", None)
 
 
 def is_text(column: pl.Series) -> bool:
@@ -26,16 +40,12 @@ def is_text(column: pl.Series) -> bool:
 
 
 def holds_arrays(sample: pl.Series) -> bool:
-    return sample.dtype.is_nested() or (
-        is_text(sample) and text(sample).str.contains(r"^[\[(].*[\s,\]]").any()
-    )
-
-
-def holds_names(sample: pl.Series) -> bool:
-    if not is_text(sample) or holds_arrays(sample):
-        return False
-    present = _present(sample).drop_nulls()
-    return sample.dtype != pl.String or (len(present) > 0 and not present.str.contains(LOOKS_NUMERIC).any())
+    """Lists of numbers, which "[A] open" and "(0, 5]" are not."""
+    if not is_text(sample):
+        return sample.dtype.is_nested()
+    cells = text(sample).drop_nulls()
+    lists = cells.str.contains(r"(?i)^(\[([-+\d\s.,;e\[\]]|nan|inf)*\]|\(([-+\d\s.;e()]*,)+[-+\d\s.e)]*\))$")
+    return lists.sum() > len(cells) / 2
 
 
 @dataclass
@@ -46,7 +56,34 @@ class Parser:
     decimal: str = "."
     grouped: bool = False  # the user named the decimal mark, so the other one groups thousands
     time_format: str | None = None
-    lenient: bool = False  # status text in a column of numbers becomes an empty cell
+    lenient: bool = False  # text in a column of numbers becomes an empty cell
+    currencies: dict[str, str] = field(default_factory=dict)  # of each column, in earlier blocks too
+
+    def kind(self, column: pl.Series) -> Kind:
+        """Text is names unless it is mostly numbers, whatever stands in for those that are missing."""
+        if column.dtype.is_temporal():
+            return "times"
+        if holds_arrays(column[:1000]):
+            return "arrays"
+        if not is_text(column):
+            return "numbers"
+        cells, times = column.rename("cell").value_counts()
+        cells, times = pl.DataFrame([present(cells), times]).drop_nulls()
+        is_number = self.try_numbers(cells.rename(column.name)).is_not_null()
+        is_word = ~is_number & ~cells.str.contains(STATUS)
+        words = cells.filter(is_word)
+        if not len(words):
+            return "numbers" if is_number.any() else "names"
+        if words.str.contains(TIMESTAMP).sum() > len(cells) / 2:
+            # Such as the hours of three shifts.
+            return "times" if words.str.contains(r"\d{4}|\d:\d\d:").any() or len(words) > FEW else "names"
+        units = words.str.replace(AMOUNT, "#")
+        if units.n_unique() == 1 and units[0].startswith("#") and not is_number.any():
+            return "numbers"  # "12 km" is refused as a number, and never taken for a name
+        if words.str.contains(f"{CURRENCY}|^[-+(]?{AMOUNT}[-)]?$").all() and words.str.contains(r"\d").all():
+            return "numbers"  # in several currencies, or with other marks
+        is_rare = times.filter(is_word).sum() < times.sum() / 5
+        return "numbers" if is_number.sum() > len(words) or (is_number.any() and is_rare) else "names"
 
     def try_numbers(self, column: pl.Series, words: dict[str, str] = TRUTH) -> pl.Series:
         """Int64 if all are written as integers, else Float64. Null where a cell is not a number."""
@@ -57,71 +94,60 @@ class Parser:
         cells = column.cast(pl.String)
         if not (integers := cells.cast(pl.Int64, strict=False)).has_nulls():
             return integers
-        if self.decimal == "." and not (floats := cells.cast(pl.Float64, strict=False)).has_nulls():
+        if self.decimal != ".":
+            return self._clean(cells, words)
+        floats = cells.cast(pl.Float64, strict=False)
+        if not floats.has_nulls():
             return floats
-        cells = _present(cells).str.replace("−", "-", literal=True).replace(words)
-        point, other = re.escape(self.decimal), r"\." if self.decimal == "," else ","
-        # "1,234" is thousands only on the user's word, but "1,234.5" and "1 234" can be nothing else.
-        groups, fraction = rf"^[-+]?[1-9]\d{{0,2}}([\s'’{other}]\d{{3}})+", rf"({point}\d*)"
-        grouped = cells.str.contains(f"{groups}{fraction}?$")
-        if not self.grouped:
-            grouped &= cells.str.contains(point) | ~cells.str.contains(other)
-        cells = cells.str.replace_all(rf"[\s'’{other}]", "").zip_with(grouped.fill_null(False), cells)
-        cells = cells.str.replace_many([self.decimal, other[-1]], [".", "?"])
-        integers, floats = cells.cast(pl.Int64, strict=False), cells.cast(pl.Float64, strict=False)
-        return integers if integers.null_count() == floats.null_count() else floats
+        if integers.null_count() == floats.null_count():
+            return self._clean(cells, words)
+        odd = floats.is_null().arg_true()
+        return floats.scatter(odd, self._clean(cells[odd], words).cast(pl.Float64))
 
     def all_numbers(self, column: pl.Series) -> bool:
-        return is_text(column) and self.try_numbers(column).null_count() == _present(column).null_count()
+        return is_text(column) and self.try_numbers(column).null_count() == present(column).null_count()
+
+    def mostly_numbers(self, column: pl.Series) -> bool:
+        """Whether all are numbers, or else status text."""
+        return self.all_numbers(column.filter(~text(column).str.contains(STATUS)))
 
     def numbers(self, column: pl.Series) -> pl.Series:
         if column.dtype.is_nested():
             return self.arrays(column, (1,)).reshape((-1,))
         values = self.try_numbers(column)
-        if values.has_nulls() and is_text(column):
-            unread = values.is_null() & _present(column).is_not_null()
-            status = unread & ~text(column).str.contains(r"^\W{0,3}\d")
-            if not self.lenient:
-                self._refuse(
-                    column, status, "which is not a number. Mend it, or pass --bad-rows drop or split"
-                )
-            self._refuse(
-                column,
-                unread & ~status,
-                f"which is not a number with {self.decimal!r} as its decimal mark. Mend it, pass --decimal, "
-                "declare the column --categorical (or the actions --discrete), or choose the --observations",
-            )
+        if not (values.has_nulls() and is_text(column)):
+            return values
+        cells = present(column)
+        if not (unread := values.is_null() & cells.is_not_null()).any():
+            return values
+        # A number in another form is no bad cell: dropping those would drop one end of the column.
+        mend = "Mend it" if self.grouped else "Mend it, or pass --decimal"
+        reason = f"which is not a number with {self.decimal!r} as its decimal mark. {mend}"
+        self.refuse(column, unread & cells.str.contains(f"^[-+(]?{AMOUNT}[-)]?$"), reason)
+        labels = "If the column holds labels, pass --categorical, or leave it out of the --observations"
+        amounts = unread & cells.str.contains(r"\d")
+        if amounts.sum() > len(cells) / 2 or (amounts & cells.str.contains(CURRENCY)).any():
+            reason = f"which is not a plain number. Put its unit or currency in the header. {labels}"
+            self.refuse(column, amounts, reason)
+        if not self.lenient:
+            self.refuse(column, unread, f"which is not a number. Mend it, or {BAD_ROWS}. {labels}")
         return values
 
     def flags(self, column: pl.Series) -> pl.Series:
-
         values = self.try_numbers(column, FLAG_WORDS)
-        unread = values.is_null() & _present(column).is_not_null() if values.has_nulls() else False
+        unread = values.is_null() & present(column).is_not_null() if values.has_nulls() else False
         values = values.cast(pl.Float64).fill_nan(None)
-        self._refuse(
+        self.refuse(
             column, ((values != 0) & (values != 1)) | unread, "but a flag must be 0 or 1, or true or false"
         )
         return values == 1
 
     def ids(self, column: pl.Series) -> pl.Series:
         values = text(column.fill_nan(None) if column.dtype.is_float() else column)
-        self._refuse(column, values.is_null(), "but each row must name its episode")
-        return values
-
-    def times(self, column: pl.Series) -> pl.Series:
-        if is_text(column) and (self.time_format or self.try_numbers(column[:100]).is_null().all()):
-            values = _timestamps(text(column), self.time_format)
-        else:
-            values = column if column.dtype.is_temporal() else self.try_numbers(column)
-        if values.dtype in (pl.Date, pl.Datetime):
-            values = values.dt.epoch("us")
-        self._refuse(
-            column,
-            values.to_physical().cast(pl.Float64).fill_nan(None).is_null(),
-            "but a time must be a number or an unambiguous timestamp. Mend it, give a --time-format such "
-            "as '%d/%m/%Y %H:%M', or pass --time '' to keep the rows' order",
-        )
-        return values.to_physical()
+        self.refuse(column, values.is_null(), "but each row must name its episode")
+        distinct = values.unique()
+        tidy = distinct.str.normalize("NFC").str.replace_all(r"\s+", " ")
+        return values if (tidy == distinct).all() else values.replace(distinct, tidy)
 
     def arrays(self, column: pl.Series, shape: tuple[int, ...] | None = None) -> pl.Series:
         """Lists, or text such as "[1, 2]" -> an Array column, by default of the first cell's shape."""
@@ -133,36 +159,41 @@ class Parser:
             cells = tokens.list.eval(
                 pl.element().str.strip_chars(",").str.replace(",", ".").cast(pl.Float64, strict=False)
             )
-            self._refuse(
+            self.refuse(
                 column, cells.list.eval(pl.element().is_null()).list.any(), "which is not a list of numbers"
             )
         if cells.dtype == pl.List:
             shape = shape or np.shape(cells.drop_nulls()[:1].to_list())[1:] or (1,)
-            self._refuse(
+            self.refuse(
                 column, cells.list.len() != shape[0], f"but the column's lists have {shape[0]} values"
             )
             return cells.cast(pl.Array(pl.Float32, shape))
         return cells
 
-    def _refuse(self, column: pl.Series, wrong: pl.Series, reason: str) -> None:
+    def refuse(self, column: pl.Series, wrong: pl.Series, reason: str) -> None:
         if wrong.any():
             row = wrong.arg_true()[0]
             cell = column[row : row + 1].to_list()[0]
             shown = "empty" if cell in (None, "") else repr(cell)[:80]
             raise StitchError(f"{self.places(row)}: {column.name!r} is {shown}, {reason}.")
 
+    def _clean(self, cells: pl.Series, words: dict[str, str]) -> pl.Series:
+        cells = present(cells).str.replace("−", "-", literal=True).replace(words)
+        if len(signs := cells.str.extract(CURRENCY, 0).drop_nulls()):  # a second currency stays unread
+            sign = self.currencies.setdefault(cells.name, signs[0])
+            cells = cells.str.replace(rf"\s?{re.escape(sign)}\s?", "")
+        point, other = re.escape(self.decimal), r"\." if self.decimal == "," else ","
+        # "1,234" is thousands only on the user's word, but "1,234.5" and "1 234" can be nothing else.
+        groups, fraction = rf"^[-+]?[1-9]\d{{0,2}}([\s'’{other}]\d{{3}})+", rf"({point}\d*)"
+        grouped = cells.str.contains(f"{groups}{fraction}?$")
+        if not self.grouped:
+            grouped &= cells.str.contains(point) | ~cells.str.contains(other)
+        cells = cells.str.replace_all(rf"[\s'’{other}]", "").zip_with(grouped.fill_null(False), cells)
+        cells = cells.str.replace_many([self.decimal, other[-1]], [".", "?"])
+        integers, floats = cells.cast(pl.Int64, strict=False), cells.cast(pl.Float64, strict=False)
+        return integers if integers.null_count() == floats.null_count() else floats
 
-def _present(column: pl.Series) -> pl.Series:
-    return column.cast(pl.String).str.strip_chars().str.to_lowercase().replace(MISSING, None)
 
-
-def _timestamps(cells: pl.Series, format: str | None) -> pl.Series:
-    """Null where a cell is not one."""
-    if format is None:
-        if cells.str.contains(r"^\d\d?:\d\d:\d\d").all():
-            return cells.str.to_time("%H:%M:%S%.f", strict=False)
-        cells = cells.set(~cells.str.contains(UNAMBIGUOUS_DATE).fill_null(False), None)
-    try:
-        return cells.str.to_datetime(format, time_zone="UTC", strict=False)
-    except pl.exceptions.PolarsError:  # no format fits
-        return cells.clear(len(cells))
+def present(column: pl.Series) -> pl.Series:
+    """In lower case, and null where a cell says that there is no number."""
+    return text(column).str.to_lowercase().replace(MISSING, None)

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,40 +11,76 @@ import polars as pl
 from stitchrl.data.options import Options
 from stitchrl.data.readers.memory import Budget
 from stitchrl.data.tables import rllib
-from stitchrl.data.tables.table import Table, of_frame, open_text
+from stitchrl.data.tables.table import Table, of_frame
+from stitchrl.data.tables.text import TextFile
 from stitchrl.errors import StitchError
 
-
-def recognises(path: Path, options: Options) -> bool:
-    with open_text(path, options.encoding) as file:
-        return re.search(r'^\s*(\[\s*)?\{\s*"', file.read(1000), re.MULTILINE) is not None
+MOST_NESTED = 32
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"\n'))
 
 
-def open_table(path: Path, options: Options) -> Table:
-    Budget(path).take(3 * path.stat().st_size)
-    with open_text(path, options.encoding) as file:
-        lines = {number: line for number, line in enumerate(file, start=1) if not line.isspace()}
+def recognises(file: TextFile) -> bool:
+    with file.open() as text:
+        return re.search(r'^\s*(\[\s*)?\{\s*"', text.read(1000), re.MULTILINE) is not None
+
+
+def open_table(file: TextFile, options: Options) -> Table:
+    budget, pieces, name = Budget(file.name), [], file.name
+    with file.open() as source:
+        while piece := source.readlines(1 << 22):
+            budget.take(3 * sum(map(len, piece)))
+            pieces += piece
+    _check_nesting("".join(pieces).encode(), name)
+    lines = {number: line for number, line in enumerate(pieces, start=1) if not line.isspace()}
     if next(iter(lines.values())).lstrip().startswith("["):
-        return of_frame(_frame(json.loads("".join(lines.values()))), str(path), "JSON")
-    if rllib.is_batch(next(_records(lines, path))):
-        frame, numbers = rllib.join_batches(zip(lines, _records(lines, path), strict=True), str(path))
-        return of_frame(frame, str(path), "RLlib JSON", numbers)
+        return of_frame(_frame(_array(pieces, name)), name, "JSON")
+    if rllib.is_batch(next(_records(lines, name))):
+        frame, numbers = rllib.join_batches(zip(lines, _records(lines, name), strict=True), name)
+        return of_frame(frame, name, "RLlib JSON", numbers, "line")
     try:
         frame = pl.read_ndjson("".join(lines.values()).encode(), infer_schema_length=None)
     except pl.exceptions.PolarsError:  # Python's parser takes NaN, and names the line that is at fault
-        frame = _frame(list(_records(lines, path)))
-    return of_frame(frame, str(path), "JSON Lines", np.fromiter(lines, dtype=np.int64))
+        frame = _frame(list(_records(lines, name)))
+    return of_frame(frame, name, "JSON Lines", np.fromiter(lines, dtype=np.int64), "line")
 
 
-def _records(lines: dict[int, str], path: Path) -> Iterator[dict[str, Any]]:
+def _check_nesting(data: bytes, source: str) -> None:
+    """Parsers recurse, and Polars' overflows its stack."""
+    signs = np.frombuffer(
+        data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE), "S1"
+    )
+    quoted, line_ends = np.logical_xor.accumulate(signs == b'"'), signs == b"\n"
+    if (broken := quoted & line_ends).any():
+        raise _broken(source, line_ends[: broken.argmax()].sum() + 1)
+    steps = np.isin(signs, [b"[", b"{"]).astype(np.int8) - np.isin(signs, [b"]", b"}"])
+    depths = np.cumsum(steps * ~quoted, dtype=np.int32)
+    if (deep := depths - np.minimum.accumulate(depths).clip(max=0) > MOST_NESTED).any():
+        raise StitchError(
+            f"{source}, line {line_ends[: deep.argmax()].sum() + 1}: lists and objects are nested more than "
+            f"{MOST_NESTED} deep, which is the limit."
+        )
+
+
+def _array(lines: list[str], source: str) -> list[dict[str, Any]]:
+    try:
+        return [{**record} for record in json.loads("".join(lines))]
+    except (json.JSONDecodeError, TypeError) as error:
+        raise StitchError(f"{source} is not one whole JSON array of objects: {error}.") from error
+
+
+def _records(lines: dict[int, str], source: str) -> Iterator[dict[str, Any]]:
     for number, line in lines.items():
         try:
             yield {**json.loads(line)}
         except (json.JSONDecodeError, TypeError) as error:
-            raise StitchError(
-                f"{path}, line {number} is not one whole JSON object. The file may be cut short; "
-                "JSON Lines has one object on each line."
-            ) from error
+            raise _broken(source, number) from error
+
+
+def _broken(source: str, line: Any) -> StitchError:
+    return StitchError(
+        f"{source}, line {line} is not one whole JSON object. The file may be cut short; JSON Lines has one "
+        "object on each line."
+    )
 
 
 def _frame(records: list[dict[str, Any]]) -> pl.DataFrame:

@@ -8,9 +8,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from stitchrl.data.origin import Finding, Places, count
+from stitchrl.data.tables import clock
+from stitchrl.data.tables.clock import Flags
+from stitchrl.data.tables.timestamps import Times
 from stitchrl.errors import StitchError
-
-Flags = NDArray[np.bool_]
 
 
 @dataclass
@@ -20,10 +21,12 @@ class Keys:
     places: Places
     files: NDArray[Any]  # [N]
     episodes: pl.Series | None  # [N], categorical
-    times: NDArray[Any] | None  # [N]
+    clock: Times | None  # [N], as written
     flagged: Flags  # [N]
     has_next: bool  # the next observations will show whether an episode runs on in another file
     findings: list[Finding] = field(default_factory=list)
+    times: NDArray[Any] | None = None  # [N]: the clock's, rising where it was put back
+    takes_turns: bool = False  # the episodes' ids recur in one record, as those of shifts do
 
 
 def arrange(keys: Keys) -> tuple[Any, Flags | None]:
@@ -32,6 +35,15 @@ def arrange(keys: Keys) -> tuple[Any, Flags | None]:
 
 
 def _by_episode(keys: Keys, episodes: pl.Series) -> tuple[Any, Flags]:
+    codes = episodes.to_physical().to_numpy()
+    if keys.clock is not None:
+        each_anew = keys.clock.kind != "timestamps" and keys.files[-1]
+        keys.times = clock.unwind(
+            keys.clock, codes + (keys.files.astype(np.int64) << 32) if each_anew else codes
+        )
+        if not keys.flagged.any() and (turns := _turns(keys.clock, codes)) is not None:
+            keys.times, keys.takes_turns = turns, True
+            return slice(None), np.append(_changes(codes), True)
     by_file = keys.times is None and not keys.has_next
     order, other_episode = _sort(keys, episodes, by_file)
     other_file = _changes(keys.files[order])
@@ -48,13 +60,22 @@ def _by_episode(keys: Keys, episodes: pl.Series) -> tuple[Any, Flags]:
     if not isinstance(order, slice):
         how = "episode" if keys.times is None else "episode and time"
         message = f"The rows were put in order of {how}."
-        if _changes(episodes.to_physical().to_numpy()).sum() > other_episode.sum():  # they were interleaved
+        if _changes(codes).sum() > other_episode.sum():  # they were interleaved
             keys.findings.append(Finding("reordered", message, "note"))
         elif keys.times is not None:
             keys.findings.append(
                 Finding("reordered", f"{message} If their own order is right, pass --time ''.")
             )
     return order, np.append(other_episode, True)
+
+
+def _turns(times: Times, codes: NDArray[Any]) -> NDArray[Any] | None:
+    """The times, if they run on evenly while the ids come round again."""
+    runs = codes[np.append(_changes(codes), True)]
+    if times.kind == "numbers" or 3 * len(runs) > len(codes) or len(np.unique(runs)) > len(runs) / 2:
+        return None
+    gaps = np.diff(unwound := clock.unwind(times, None))
+    return unwound if (gaps > 0).all() and clock.regular_gap(gaps) else None
 
 
 def _sort(keys: Keys, episodes: pl.Series, by_file: bool) -> tuple[Any, Flags]:
@@ -77,15 +98,21 @@ def _sort(keys: Keys, episodes: pl.Series, by_file: bool) -> tuple[Any, Flags]:
 
 def _by_position(keys: Keys) -> tuple[Any, Flags | None]:
     """Without an episode column, an episode ends with its file, at a flag, and where time starts again."""
-    order: Any = slice(None)
-    ends = _changes(keys.files)
-    if keys.times is not None:
-        back = (keys.times[1:] < keys.times[:-1]) & ~ends
+    order = _files_by_time(keys)
+    ends = _changes(keys.files[order])
+    if keys.clock is not None:
+        keys.times = keys.clock.values.copy()
+        keys.times[order] = times = clock.unwind(keys.clock._replace(values=keys.times[order]), None)
+        back = (times[1:] < times[:-1]) & ~ends
         if back.sum() > 0.75 * (~ends).sum() and not keys.has_next:
             keys.findings.append(
                 Finding("reordered", "The newest rows came first, so they were reversed.", "note")
             )
-            order = np.lexsort((-np.arange(len(keys.files)), keys.files))
+            rows = np.arange(len(times))
+            order = rows[order][np.lexsort((-rows, np.append(0, np.cumsum(ends))))]
+        elif back.any() and _is_one_record(keys, times):
+            keys.findings.append(Finding("reordered", "The rows were put in order of time.", "note"))
+            return np.argsort(keys.times, kind="stable"), None
         times = keys.times[order]
         back = (times[1:] < times[:-1]) & ~ends & ~keys.flagged[order][:-1]
         if back.any():
@@ -96,6 +123,26 @@ def _by_position(keys: Keys) -> tuple[Any, Flags | None]:
             keys.findings.append(Finding("unflagged_ends", f"{message} A new episode starts there."))
         ends |= back
     return order, np.append(ends, True) | keys.flagged[order] if ends.any() else None
+
+
+def _files_by_time(keys: Keys) -> Any:
+    """Months and days are seldom named in their order."""
+    if keys.clock is None or keys.clock.kind != "timestamps" or not keys.files[-1] or keys.flagged.any():
+        return slice(None)
+    starts = np.flatnonzero(np.append(True, _changes(keys.files)))
+    first = np.minimum.reduceat(keys.clock.values, starts)
+    if (np.diff(first) >= 0).all():
+        return slice(None)
+    return np.argsort(np.repeat(first, np.diff(starts, append=len(keys.files))), kind="stable")
+
+
+def _is_one_record(keys: Keys, times: NDArray[Any]) -> bool:
+    """Whether timestamps that are out of order fall on one even grid, as late rows do."""
+    if keys.clock is None or keys.clock.kind != "timestamps" or keys.has_next or keys.flagged.any():
+        return False
+    gaps = np.diff(np.sort(times))
+    usual, own = clock.regular_gap(gaps), clock.regular_gap(np.diff(times))
+    return usual is not None and gaps.min() > usual / 2 and (own is None or own < 1.5 * usual)
 
 
 def _changes(values: NDArray[Any]) -> Flags:

@@ -68,6 +68,15 @@ class Expression:
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
             raise StitchError(f"{self._title} cannot be computed: {str(error).partition('\n')[0]}") from error
 
+    def is_term(self, column: str, table: pl.DataFrame) -> bool:
+        """Whether the result is a multiple of that column, plus something that does not depend on it."""
+        if not table[column].dtype.is_numeric():
+            return False
+        moved = [self(table.with_columns(pl.col(column) + shift)) for shift in (-1000.0, 0.0, 1000.0)]
+        slopes = np.diff(moved, axis=0)
+        slopes = slopes[:, np.isfinite(slopes).all(axis=0)]
+        return bool(slopes.size and slopes[0, 0] and np.allclose(slopes, slopes[0, 0], rtol=1e-3, atol=0))
+
     def _check_tokens(self, columns: Sequence[str]) -> None:
         tokens = [token.lower() for token in TOKEN.findall(self.text[: 100 * MOST_TOKENS])]
         depths = accumulate((token in ("(", "[", "case")) - (token in (")", "]", "end")) for token in tokens)

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,27 +27,36 @@ def join_batches(
     batches: Iterable[tuple[int, dict[str, Any]]], source: str
 ) -> tuple[pl.DataFrame, NDArray[np.int64]]:
     """One row for each step, and the line that it came from."""
-    frames, lines, policies, budget = [], [], set(), Budget(source)
+    frames, lines, sizes, policies, budget = [], [], [], set(), Budget(source)
+    pieces: dict[str, list[Any]] = {}  # of the latest batches with the same columns, which become one frame
     for line, record in batches:
         for policy, batch in record.get("policy_batches", {"default_policy": record}).items():
             policies.add(policy)
-            unpacked = {
-                name: _unpack(cell, source, budget) for name, cell in batch.items() if name != "infos"
+            columns = {
+                name: cell if type(cell) is list else _unpack(cell, source, budget)
+                for name, cell in batch.items()
+                if name != "infos" and (type(cell) is list or _is_packed(cell))
             }
-            columns = [
-                _series(name, cell) for name, cell in unpacked.items() if isinstance(cell, list | np.ndarray)
-            ]
-            frames.append(pl.DataFrame(columns))
-            lines.append(np.full(frames[-1].height, line))
+            if len(lengths := set(map(len, columns.values()))) != 1:
+                raise StitchError(
+                    f"{source}, line {line}: the batch's columns differ in length, or it has none."
+                )
+            if columns.keys() != pieces.keys() or len(lines) % 4096 == 0:
+                frames += [_frame(pieces)] if pieces else []
+                pieces = {name: [] for name in columns}
+            for name, cell in columns.items():
+                pieces[name].append(cell)
+            lines.append(line)
+            sizes.append(lengths.pop())
     _check_one_policy(policies, source)
-    return pl.concat(frames, how="diagonal_relaxed"), np.concatenate(lines)
+    return pl.concat([*frames, _frame(pieces)], how="diagonal_relaxed"), np.repeat(lines, sizes)
 
 
 def unpack_cells(frame: pl.DataFrame, source: str) -> pl.DataFrame:
     """The new stack's Parquet files pack each cell on its own."""
     if frame.dtypes == [pl.Binary]:
         raise StitchError(
-            f"{source} holds RLlib's episode objects. Record with output_write_episodes=False, for a row "
+            f"{source} holds RLlib's episode objects. TextRow with output_write_episodes=False, for a row "
             "for each step."
         )
     if "eps_id" not in frame or frame.is_empty():
@@ -86,6 +96,15 @@ def _unpack(cell: Any, source: str, budget: Budget) -> Any:
     lz4, data = require("lz4.frame", "rllib"), base64.b64decode(cell)
     budget.take(lz4.get_frame_info(data)["content_size"])
     return pickles.loads(lz4.decompress(data), source)
+
+
+def _frame(pieces: dict[str, list[Any]]) -> pl.DataFrame:
+    return pl.DataFrame(
+        [
+            _series(name, np.concatenate(cells) if isinstance(cells[0], np.ndarray) else list(chain(*cells)))
+            for name, cells in pieces.items()
+        ]
+    )
 
 
 def _series(name: str, cells: Any) -> pl.Series:

@@ -1,23 +1,21 @@
 """What every kind of table is opened as."""
 
-import gzip
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from stitchrl.errors import StitchError
+from stitchrl.data.origin import Finding, Places, Source
 
 SAMPLE_ROWS = 1000
-BLOCK_SIZE = 1 << 21  # characters
+BLOCK_ROWS = 50_000
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     frame: pl.DataFrame
     numbers: NDArray[np.int64]  # each row's line or row number
 
@@ -29,32 +27,39 @@ class Table:
     name: str
     format: str
     sample: pl.DataFrame  # the first rows, from which each column's kind is decided
-    blocks: Callable[[Collection[str]], Iterator[Block]]  # given the columns that should hold floats
+    blocks: Callable[[Collection[str]], Iterator[RowBlock]]  # given the columns that should hold floats
     unit: str = "row"
     decimal: str = "."
+    repeated: dict[str, str] = field(default_factory=dict)  # the header's word for columns that share one
+    findings: list[Finding] = field(default_factory=list)
+    other_rows: Counter[str] = field(default_factory=Counter)
+    sources: tuple[Source, ...] = ()  # of a table that was made from several
+
+    def places(self, numbers: NDArray[Any]) -> Places:
+        return Places(self.sources or (Source(self.name, self.unit),), numbers)
 
 
-def of_frame(frame: pl.DataFrame, name: str, format: str, lines: NDArray[Any] | None = None) -> Table:
+def of_frame(
+    frame: pl.DataFrame, name: str, format: str, numbers: NDArray[Any] | None = None, unit: str = "row"
+) -> Table:
     while structs := [column for column, dtype in frame.schema.items() if dtype == pl.Struct]:
         frame = frame.unnest(structs, separator="/")
-    frame = frame.rename(dict(zip(frame.columns, tidy_names(frame.columns, name), strict=True)))
-    numbers = np.arange(frame.height) if lines is None else lines
+    names, repeated = tidy_names(frame.columns)
+    frame = frame.rename(dict(zip(frame.columns, names, strict=True)))
+    rows = np.arange(frame.height) if numbers is None else numbers
 
-    def blocks(_: Collection[str]) -> Iterator[Block]:
-        for start in range(0, frame.height, 50_000):
-            yield Block(frame.slice(start, 50_000), numbers[start : start + 50_000])
+    def blocks(_: Collection[str]) -> Iterator[RowBlock]:
+        for start in range(0, frame.height, BLOCK_ROWS):
+            yield RowBlock(frame.slice(start, BLOCK_ROWS), rows[start : start + BLOCK_ROWS])
 
-    return Table(name, format, frame.head(SAMPLE_ROWS), blocks, "row" if lines is None else "line")
-
-
-def tidy_names(header: list[str], source: str) -> list[str]:
-    names = [" ".join(name.split()) or f"Unnamed: {index}" for index, name in enumerate(header)]
-    if repeated := [name for name, times in Counter(names).items() if times > 1]:
-        raise StitchError(f"{source} has more than one column named {repeated[0]!r}. Rename one.")
-    return names
+    return Table(name, format, frame.head(SAMPLE_ROWS), blocks, unit, repeated=repeated)
 
 
-def open_text(path: Path, encoding: str) -> IO[str]:
-    with path.open("rb") as file:
-        opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
-    return opener(path, "rt", encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding)
+def tidy_names(header: list[str]) -> tuple[list[str], dict[str, str]]:
+    """A name of its own for each column, and the header's word for those that share one."""
+    words = [" ".join(name.split()) or f"Unnamed: {index}" for index, name in enumerate(header)]
+    times, seen, names = Counter(words), Counter[str](), []
+    for word in words:
+        seen[word] += 1
+        names.append(word if seen[word] == 1 else f"{word} #{seen[word]}")
+    return names, {name: word for name, word in zip(names, words, strict=True) if times[word] > 1}

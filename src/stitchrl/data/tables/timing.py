@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from stitchrl.data.origin import Finding, count
-from stitchrl.data.tables.order import Flags, Keys
+from stitchrl.data.tables import clock
+from stitchrl.data.tables.clock import Flags
+from stitchrl.data.tables.order import Keys
 
 
 def check(keys: Keys, order: Any, last: Flags | None, fields: dict[str, Any]) -> Flags:
@@ -35,18 +37,15 @@ def check(keys: Keys, order: Any, last: Flags | None, fields: dict[str, Any]) ->
         else:
             message += (
                 f", with other values ({count((~same).sum(), 'row')} in all). Remove the wrong rows, name "
-                "the columns that tell the episodes apart with --episode, or pass --time '' to keep the "
+                "all the columns that tell the episodes apart with --episode, or pass --time '' to keep the "
                 "rows' order."
             )
             keys.findings.append(Finding("repeated_row", message, "error"))
 
-    sample = gaps[:100_000][inside[:100_000]]
-    usual = np.median(sample) if len(sample) else 0
-    is_regular = usual > 0 and np.mean(np.abs(sample - usual) < usual / 4) > 0.8
-    if is_regular and (holes := inside & (gaps > 1.75 * usual)).any():
+    if clock.regular_gap(gaps[inside]) and (holes := clock.outages(gaps, inside)).any():
         message = (
             f"The time skips ahead inside an episode at {count(holes.sum(), 'row')}, first at "
-            f"{places(holes.argmax() + 1)}. If rows were lost there, flag the row before as a time-out."
+            f"{places(holes.argmax() + 1)}. If rows were lost there, pass --cut outages."
         )
         keys.findings.append(Finding("time_gap", message))
     return copies
@@ -55,4 +54,5 @@ def check(keys: Keys, order: Any, last: Flags | None, fields: dict[str, Any]) ->
 def _equal(values: Any, these: Any, those: Any) -> Flags:
     if isinstance(values, dict):
         return np.all([_equal(part, these, those) for part in values.values()], axis=0)
-    return (values[these] == values[those]).reshape(len(these), -1).all(axis=1)
+    this, that = values[these], values[those]
+    return ((this == that) | ((this != this) & (that != that))).reshape(len(these), -1).all(axis=1)
