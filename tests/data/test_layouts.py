@@ -380,6 +380,9 @@ def test_some_episodes_lack_their_final_observation(tmp_path):
         assert data.has_final.tolist() == [True, False, True]
         np.testing.assert_allclose(data.final_observations[2], trips[2]["observations"][-1], atol=1e-5)
     assert data.source.columns["infos/cost"] == "not used"
+    (tmp_path / "data/metadata.json").write_text('{"action_space": "{"}')
+    with pytest.raises(StitchError, match=r"metadata\.json is damaged"):
+        load(tmp_path)
 
 
 def test_booleans_are_switches(npz):
@@ -499,6 +502,7 @@ def test_every_file_in_a_folder_is_read_or_named(drives, write, tmp_path, assert
     write(drives[:20], "jan.csv")
     write(drives[20:], "later.txt")
     write("Serviced in May.", "notes.txt")
+    write(drives.rename({"gap": "height"}), "other.txt")
     write("# Drives", "README.md")
     write(drives, "_old.csv")
     with zipfile.ZipFile(tmp_path / "backup.zip", "w") as archive:
@@ -506,7 +510,7 @@ def test_every_file_in_a_folder_is_read_or_named(drives, write, tmp_path, assert
     (tmp_path / "again").symlink_to(tmp_path)
     assert_same(data := load(tmp_path), load(drives))
     warning, note = (finding.message for finding in data.source.findings if finding.kind == "skipped_files")
-    assert "_old.csv, backup.zip, notes.txt." in warning and "README.md" in note
+    assert "_old.csv, backup.zip, notes.txt, other.txt." in warning and "README.md" in note
 
 
 def test_a_run_inside_its_logs_folder_resumes(drives, write, tmp_path):
@@ -557,6 +561,8 @@ def test_sound_files_of_other_kinds_are_not_called_damaged(write, hdf5, tmp_path
         ("split-points.npz", {}, (3, 18, 6), None),
         ("dict.npy", {}, (6, 60), None),
         ("object-episodes.npz", {}, (6, 60), None),
+        ("../exports/mixed", {}, (), "skipped_files"),
+        ("two-rounds.csv", {"bad_rows": "drop"}, (13,), "non_finite"),
         ("switches.npz", {}, (6, 60), None),
         ("unit-actions.json", {"env": "Pendulum-v1"}, (), "unit_actions"),
         ("out-of-range.csv", {"env": "Pendulum-v1"}, (), "actions_out_of_range"),

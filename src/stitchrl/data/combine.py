@@ -40,7 +40,7 @@ def join[D: Steps](parts: Sequence[D]) -> D:
     """All the episodes, with the actions and categories that any of them has."""
     if not parts:
         raise StitchError("There are no datasets to join.")
-    doubts = [finding for part in parts[1:] for finding in _check_same_task(parts[0], part)]
+    doubts = [finding for part in parts[1:] for finding in check_same_task(parts[0], part)]
     environments = [part.task.environment for part in parts if part.task.environment]
     if others := [
         other
@@ -99,7 +99,7 @@ def _concatenate(parts: Sequence[Steps], name: str, zero_if_absent: bool) -> Any
     )
 
 
-def _check_same_task(this: Steps, that: Steps) -> list[Finding]:
+def check_same_task(this: Steps, that: Steps) -> list[Finding]:
     def outline(task: Task) -> tuple[str, str]:
         seen = task.observations
         columns = sorted(

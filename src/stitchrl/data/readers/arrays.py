@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data.options import Options
+from stitchrl.data.options import TABLE_OPTIONS, Options
 from stitchrl.data.origin import Finding, Places, listed
 from stitchrl.data.readers import layouts, memory, roles, stored
 from stitchrl.data.readers.encoding import as_array, check_images
-from stitchrl.data.readers.layouts import Layout
+from stitchrl.data.readers.layouts import ArrayLayout
 from stitchrl.data.readers.rows import FIELDS, Rows, concatenate, final_rows, last_rows
 from stitchrl.errors import StitchError
 
@@ -19,7 +19,7 @@ NEEDED = ("observations", "actions", "reward")
 
 def read(content: Any, source: str, format: str, options: Options) -> Rows:
     """Read only the arrays that have a role, once they are known to fit in memory."""
-    options.refuse(("time", "decimal", "time_format"), source)
+    options.refuse(("time", "decimal", "time_format", *TABLE_OPTIONS), source)
     layout = layouts.arrange(content, source, options)
     everything = list(dict.fromkeys(name for piece in layout.pieces for name in piece))
     found, expression = _assign(layout, everything, source, options)
@@ -70,7 +70,9 @@ def read(content: Any, source: str, format: str, options: Options) -> Rows:
     )
 
 
-def _assign(layout: Layout, everything: list[str], source: str, options: Options) -> tuple[roles.Roles, Any]:
+def _assign(
+    layout: ArrayLayout, everything: list[str], source: str, options: Options
+) -> tuple[roles.Roles, Any]:
     """The arrays of each role, and the expression that computes the reward, if one does."""
     with_rows = {name for piece in layout.pieces for name in stored.with_rows(piece)}
     if layout.by_episode:  # where a flag may be one value
@@ -109,7 +111,7 @@ def no_rewards(source: object, names: list[str]) -> StitchError:
     )
 
 
-def _column(layout: Layout, name: str, role: str, lengths: NDArray[Any], source: str) -> NDArray[Any]:
+def _column(layout: ArrayLayout, name: str, role: str, lengths: NDArray[Any], source: str) -> NDArray[Any]:
     if not layout.by_episode:
         return as_array(stored.read(layout.pieces[0][name]), f"values of {name!r} in {source}")
     pieces = []

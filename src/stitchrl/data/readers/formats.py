@@ -5,6 +5,7 @@ import os
 import zipfile
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -123,12 +124,11 @@ def _resolve(name: str, options: Options, findings: list[Finding]) -> list[tuple
                 listing.add(match)
     home = os.path.commonpath(matches)
     unread = [os.path.relpath(file, home) for file in listing.passed_over]
-    is_one_kind = not listing.logs and len({file.suffix for file in listing.doubtful}) == 1
-    for file in listing.doubtful:
-        if is_one_kind or _is_log(file, options):
-            listing.logs.append(file)
-        else:
-            unread.append(os.path.relpath(file, home))
+    if not listing.logs and len({file.suffix for file in listing.doubtful}) == 1:
+        listing.logs = listing.doubtful
+    else:
+        listing.logs += _alike(listing, options)
+    unread += [os.path.relpath(file, home) for file in listing.doubtful if file not in listing.logs]
     others = [os.path.relpath(file, home) for file in listing.others]
     if not listing.logs:
         held = f" It holds: {listed(unread + others)}. Give a file by name to try it." * bool(unread + others)
@@ -141,13 +141,22 @@ def _resolve(name: str, options: Options, findings: list[Finding]) -> list[tuple
     return [(log, None) for log in sorted(set(listing.logs), key=natural)]
 
 
-def _is_log(path: Path, options: Options) -> bool:
-    """Bad cells do not count against it: they are to be reported as any log's are."""
-    try:
-        _read_paths([(path, None)], replace(options, bad_rows="split"))
-    except StitchError:
-        return False
-    return True
+def _alike(listing: folders.Listing, options: Options) -> list[Path]:
+    """The doubtful files that are logs of the same task as the first log."""
+
+    def attempt(path: Path) -> Steps | None:
+        with suppress(StitchError):  # bad cells do not count against a file: they are reported later
+            return _read_paths([(path, None)], replace(options, bad_rows="split"))
+        return None
+
+    found, first = [], None
+    for path in listing.doubtful:
+        if data := attempt(path):
+            first = first or (attempt(listing.logs[0]) if listing.logs else None) or data
+            with suppress(StitchError):
+                combine.check_same_task(first, data)
+                found.append(path)
+    return found
 
 
 def _read(path: Path, options: Options) -> Rows | Steps | None:
@@ -160,7 +169,7 @@ def _read(path: Path, options: Options) -> Rows | Steps | None:
             if data := saved.read(file):
                 return data
             if minari.recognises(file):
-                return minari.read_hdf5(file, dict(file.attrs), options)
+                return minari.read_hdf5(file, options)
             if d3rlpy.recognises(file):
                 return d3rlpy.read(file, options)
             return arrays.read(file.arrays(), str(path), "HDF5", options)
@@ -197,7 +206,8 @@ def _read_folder(path: Path, options: Options) -> Rows | Steps:
         with hdf5.File(path / MAIN_FILE) as file:
             if data := saved.read(file):
                 return data
-    return minari_atari.load(path, options) or minari.read(path, options)
+    metadata = minari.metadata_of(path)
+    return minari_atari.load(path, metadata, options) or minari.read(path, metadata, options)
 
 
 def _adjust[D: Steps](data: D, options: Options) -> D:

@@ -24,7 +24,7 @@ EPISODE_LENGTHS = ("episode_lengths", "traj_lengths", "ep_lengths")
 
 
 @dataclass
-class Layout:
+class ArrayLayout:
     pieces: list[Arrays]  # the episodes, or one that is the whole log
     by_episode: bool = False
     tool: str = ""
@@ -35,7 +35,7 @@ class Layout:
     findings: list[Finding] = field(default_factory=list)
 
 
-def arrange(content: Any, source: str, options: Options) -> Layout:
+def arrange(content: Any, source: str, options: Options) -> ArrayLayout:
     if (
         isinstance(content, list) and content and all(map(_is_list_of_dicts, content))
     ):  # of each episode's steps
@@ -65,7 +65,7 @@ def arrange(content: Any, source: str, options: Options) -> Layout:
         layout = arrange(content[lists[0]], source, options)
         layout.outside += [str(name) for name in content if name != lists[0]]
         return layout
-    return _groups(arrays, source, options) or Layout([arrays])
+    return _groups(arrays, source, options) or ArrayLayout([arrays])
 
 
 def named(role: str, names: Iterable[str], options: Options) -> list[str]:
@@ -104,15 +104,15 @@ def _is_one_step(record: Arrays, options: Options) -> bool:
     return is_single[0] or (bool(rewards) and all(is_single[1:]) and np.ndim(record[seen[0]]) == 1)
 
 
-def _by_episode(episodes: list[Arrays]) -> Layout:
+def _by_episode(episodes: list[Arrays]) -> ArrayLayout:
     if not {"obs", "acts", "terminal"} <= set(episodes[0]):
-        return Layout(episodes, by_episode=True)
+        return ArrayLayout(episodes, by_episode=True)
     for episode in episodes:  # imitation sets its flag at a time limit too
         episode["done"] = episode.pop("terminal", False)
-    return Layout(episodes, by_episode=True, tool="imitation")
+    return ArrayLayout(episodes, by_episode=True, tool="imitation")
 
 
-def _groups(arrays: Arrays, source: str, options: Options) -> Layout | None:
+def _groups(arrays: Arrays, source: str, options: Options) -> ArrayLayout | None:
     """A group for each episode, as robomimic's "data/demo_0", or one around the whole log."""
     for depth in (1, 2, 3):
         groups: dict[str, Arrays] = defaultdict(dict)
@@ -133,11 +133,11 @@ def _groups(arrays: Arrays, source: str, options: Options) -> Layout | None:
     return None
 
 
-def _flat(arrays: Arrays, source: str, options: Options) -> Layout:
+def _flat(arrays: Arrays, source: str, options: Options) -> ArrayLayout:
     names = stored.with_rows(arrays)
     actions, seen = named("actions", names, options), named("observations", names, options)
     if not (actions and seen):
-        return Layout([arrays])
+        return ArrayLayout([arrays])
     size = stored.length(arrays[actions[0]]) or 0
     cells = arrays[actions[0]]
     if isinstance(cells, list) and len({*map(stored.length, cells)} - {None}) > 1:  # a cell is an episode
@@ -146,7 +146,7 @@ def _flat(arrays: Arrays, source: str, options: Options) -> Layout:
         layout = _by_episode([{name: columns[name][index] for name in own} for index in range(size)])
         layout.outside = [name for name in arrays if name not in own]
         return layout
-    layout = Layout([arrays])
+    layout = ArrayLayout([arrays])
     if {"pos", "full"} <= set(arrays) - set(names):
         _unroll_ring(layout, size)
     guides = [name for role in ("reward", *roles.FLAGS) for name in named(role, names, options)]
@@ -171,7 +171,7 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value), *_shape(value[0])) if isinstance(value, list | tuple) and value else ()
 
 
-def _mark_episodes(layout: Layout, steps: int) -> None:
+def _mark_episodes(layout: ArrayLayout, steps: int) -> None:
     """From a short array of the places at which episodes meet, or of their lengths."""
     arrays = layout.pieces[0]
     if {"obs", "episode_starts", "episode_returns"} <= set(arrays) and not roles.usual("done", list(arrays)):
@@ -199,7 +199,7 @@ def _mark_episodes(layout: Layout, steps: int) -> None:
         return
 
 
-def _unroll_ring(layout: Layout, capacity: int) -> None:
+def _unroll_ring(layout: ArrayLayout, capacity: int) -> None:
     """The rows that were written, the oldest first."""
     arrays = layout.pieces[0]
     cursor, full = int(stored.read(arrays["pos"])), bool(stored.read(arrays["full"]))
@@ -234,7 +234,7 @@ def _time_axis(arrays: Arrays, shape: tuple[int, ...], seen: str, source: str, o
     return int(across < down)
 
 
-def _lanes(layout: Layout, shape: tuple[int, ...], time_axis: int) -> Layout:
+def _lanes(layout: ArrayLayout, shape: tuple[int, ...], time_axis: int) -> ArrayLayout:
     """Put parallel environments, or episodes of one length, end to end."""
     arrays, steps, lanes = layout.pieces[0], shape[time_axis], shape[1 - time_axis]
     moved: dict[str, NDArray[Any]] = {}
@@ -255,13 +255,13 @@ def _lanes(layout: Layout, shape: tuple[int, ...], time_axis: int) -> Layout:
     return layout
 
 
-def _stable_baselines_buffer(buffer: Mapping[str, Any], source: str) -> Layout:
+def _stable_baselines_buffer(buffer: Mapping[str, Any], source: str) -> ArrayLayout:
     """As `save_replay_buffer` writes it: a ring of [steps, environments, ...]."""
     space = buffer["action_space"]
     arrays = stored.flatten({k: v for k, v in buffer.items() if not k.endswith(("_space", "_shape"))}, source)
     if not buffer.get("handle_timeout_termination", True):
         del arrays["timeouts"]
-    layout = Layout([arrays], tool="Stable-Baselines3", discrete=space.class_name != "Box")
+    layout = ArrayLayout([arrays], tool="Stable-Baselines3", discrete=space.class_name != "Box")
     if (seen := buffer["observation_space"]).class_name == "Discrete" and seen["n"] <= MOST_CATEGORIES:
         first = int(seen.get("start", 0))
         for name in roles.usual("observations", list(arrays)) + roles.usual(

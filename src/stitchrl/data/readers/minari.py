@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from stitchrl.data.options import COLUMN_OPTIONS, Options
 from stitchrl.data.origin import Finding, Places
 from stitchrl.data.readers import actions, hdf5, images, roles
+from stitchrl.data.readers.damage import reading
 from stitchrl.data.readers.encoding import UNNAMED
 from stitchrl.data.readers.memory import Budget
 from stitchrl.data.readers.pickles import MOST_NESTED
@@ -41,11 +42,24 @@ def data_folder(path: Path) -> Path | None:
     return None
 
 
-def read(folder: Path, options: Options) -> Rows:
-    metadata = json.loads((folder / METADATA).read_bytes())
+def metadata_of(folder: Path) -> dict[str, Any]:
+    with reading(folder / METADATA):
+        return _parsed(json.loads((folder / METADATA).read_bytes()))
+
+
+def _parsed(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Spaces and environments are JSON inside the JSON."""
+    return {
+        name: json.loads(value) if name.endswith(("_space", "_spec")) else value
+        for name, value in metadata.items()
+        if value is not None
+    }
+
+
+def read(folder: Path, metadata: dict[str, Any], options: Options) -> Rows:
     if (folder / MAIN_FILE).exists():
         with hdf5.File(folder / MAIN_FILE) as file:
-            return read_hdf5(file, metadata, options)
+            return read_hdf5(file, options, metadata)
     from stitchrl.data.readers import arrow
 
     episodes = episodes_in(folder)
@@ -59,7 +73,9 @@ def recognises(file: hdf5.File) -> bool:
     return "episode_0/truncations" in file and (is_plain or "observation_space" in file.attrs)
 
 
-def read_hdf5(file: hdf5.File, metadata: dict[str, Any], options: Options) -> Rows:
+def read_hdf5(file: hdf5.File, options: Options, metadata: dict[str, Any] | None = None) -> Rows:
+    metadata = metadata or _parsed(file.attrs)
+
     def read(episode: int, key: Key) -> Any:
         name = "/".join(
             [f"episode_{episode}", *(f"_index_{part}" if isinstance(part, int) else part for part in key)]
@@ -87,9 +103,7 @@ def _read(
 ) -> Rows:
     options.refuse(COLUMN_OPTIONS, source)
     check_whole(len(episodes), metadata, source)
-    seen, acts = (
-        json.loads(metadata.get(f"{side}_space", '{"type": "Box"}')) for side in ("observation", "action")
-    )
+    seen, acts = (metadata.get(f"{side}_space", {"type": "Box"}) for side in ("observation", "action"))
     parts = {"/".join(map(str, key)) or actions.UNNAMED: (key, space) for key, space in _leaves(acts)}
     for kind in {space["type"] for _, space in parts.values()} - {"Box", *CHOICES}:
         raise StitchError(f"The actions of {source} hold a {kind} space, which cannot be learned.")
@@ -195,9 +209,8 @@ def note_wrappers(spec: dict[str, Any]) -> list[Finding]:
 
 
 def _environment(metadata: dict[str, Any], findings: list[Finding]) -> Environment | None:
-    if not (text := metadata.get("eval_env_spec") or metadata.get("env_spec")):
+    if not (spec := metadata.get("eval_env_spec") or metadata.get("env_spec")):
         return None
-    spec = json.loads(text)
     findings += note_wrappers(spec)
     kwargs = {name: value for name, value in (spec.get("kwargs") or {}).items() if name != "render_mode"}
     if spec.get("max_episode_steps"):

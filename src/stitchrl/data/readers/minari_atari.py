@@ -1,6 +1,5 @@
 """Minari's Atari sets, whose frames are the console's whole screens."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,10 +23,9 @@ SCREEN_WIDTH = 160
 Column = Callable[[str], Any]  # one episode's array or HDF5 dataset, or None if it has none
 
 
-def load(folder: Path, options: Options) -> Dataset | None:
+def load(folder: Path, metadata: dict[str, Any], options: Options) -> Dataset | None:
     """None for any other set, and where `env` names another simulator: the log then keeps its own screens."""
-    metadata = json.loads((folder / saved.METADATA).read_bytes())
-    spec, seen = (json.loads(metadata.get(name) or "{}") for name in ("env_spec", "observation_space"))
+    spec, seen = (metadata.get(name) or {} for name in ("env_spec", "observation_space"))
     named, settings = re.fullmatch(r"(?:\w+:)?ALE/(\w+)-v5", spec.get("id", "")), spec.get("kwargs") or {}
     if (
         not named
