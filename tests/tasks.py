@@ -4,10 +4,10 @@ from functools import cache
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 import stitchrl
-from stitchrl.training.registry import algorithms
+from stitchrl.catalogue import algorithms
 
 METHODS = sorted(
     key for key in algorithms() if key[1] != "mixed"
@@ -29,17 +29,22 @@ class Valve(gymnasium.Env):
 
     Pressure is 1000 ± 100; the second observation is noise of size 0.001. The right opening runs from 30 to 70,
     within a range of 20 to 80, or is one of the settings 4, 5 and 6. A miss costs hundreds.
+    The mixed kind has both an opening and a setting.
     """
 
     observation_space = Box(-np.inf, np.inf, (2,))
 
     def __init__(self, kind):
-        self.discrete = kind == "discrete"
-        self.action_space = Discrete(3, start=4) if self.discrete else Box(20, 80, (1,))
+        self.kind = kind
+        self.action_space = self.of_kind(Box(20, 80, (1,)), Discrete(3, start=4), Dict)
+
+    def of_kind(self, opening, setting, both=dict):
+        mixed = both(opening=opening, setting=setting)
+        return {"continuous": opening, "discrete": setting, "mixed": mixed}[self.kind]
 
     def best(self, observation):
         share = (observation[0] - 900) / 200
-        return 4 + min(int(3 * share), 2) if self.discrete else np.array([30 + 40 * share])
+        return self.of_kind(np.array([30 + 40 * share]), 4 + min(int(3 * share), 2))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -51,13 +56,18 @@ class Valve(gymnasium.Env):
         return self.seen
 
     def step(self, action):
-        miss = np.abs(action - self.best(self.seen)).sum()
-        self.time += 1
-        return self.draw(), -500 * (min(miss, 1) if self.discrete else miss / 20), self.time == 3, False, {}
+        best, self.time = self.best(self.seen), self.time + 1
+        opening, setting = [
+            (action[name], best[name]) if self.kind == "mixed" else (action, best) for name in PARTS
+        ]
+        misses = np.abs(np.subtract(*opening)).sum() / 20, float(np.any(np.not_equal(*setting)))
+        miss = np.mean(misses) if self.kind == "mixed" else self.of_kind(*misses)
+        return self.draw(), -500 * miss, self.time == 3, False, {}
 
 
-gymnasium.register("ValveDiscrete-v0", Valve, kwargs={"kind": "discrete"})
-gymnasium.register("ValveContinuous-v0", Valve, kwargs={"kind": "continuous"})
+PARTS = "opening", "setting"
+for _kind in "discrete", "continuous", "mixed":
+    gymnasium.register(f"Valve{_kind.title()}-v0", Valve, kwargs={"kind": _kind})
 
 
 def valve_id(kind):
@@ -72,7 +82,7 @@ def valve_log(kind, skilled=False, steps=3000):
     def operator(observation):
         if skilled or random.random() < 0.35:
             return env.best(observation)
-        return 4 if env.discrete else np.array([25.0])
+        return env.of_kind(np.array([25.0]), 4)
 
     noise = 0.05 if skilled else 0.25
     return stitchrl.collect(valve_id(kind), policy=operator, noise=noise, steps=steps, quiet=True)
@@ -84,7 +94,11 @@ def play_along(policy, observations, rewards=None):
     resets = np.zeros((steps, batch), bool)
     resets[steps // 2, 0] = True
     rewards = np.full((steps, batch), -10.0) if rewards is None else rewards
-    return np.array([agent.act(*step) for step in zip(observations, rewards, resets, strict=True)])
+    return np.array([as_array(agent.act(*step)) for step in zip(observations, rewards, resets, strict=True)])
+
+
+def as_array(actions):
+    return np.column_stack([*actions.values()]) if isinstance(actions, dict) else actions
 
 
 def same_weights(first, second):

@@ -15,7 +15,7 @@ from speed_jobs import made_up
 from torch.testing import assert_close
 
 import stitchrl
-from stitchrl.training.registry import algorithms, find
+from stitchrl.catalogue import algorithms, find
 from stitchrl.training.trainer import build
 
 

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import stitchrl
 from stitchrl import capture
+from stitchrl.catalogue import find
 from stitchrl.training import loop
-from stitchrl.training.registry import find
 from stitchrl.training.trainer import build
 from stitchrl.training.update import Update
 

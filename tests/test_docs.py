@@ -9,7 +9,7 @@ import pytest
 from figures import tables
 
 import stitchrl
-from stitchrl.training.registry import algorithms
+from stitchrl.catalogue import algorithms
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

@@ -7,7 +7,7 @@ from pathlib import Path
 import imageio.v2 as imageio
 import numpy as np
 import pytest
-from tasks import small, valve_log
+from tasks import small
 
 import stitchrl
 from stitchrl.cli import main
@@ -15,8 +15,6 @@ from stitchrl.envs.make import open_envs
 from stitchrl.envs.telemetry import Telemetry
 from stitchrl.evaluation.driving import driving_metrics, summarise
 from stitchrl.evaluation.statistics import share_interval
-from stitchrl.spaces import Environment
-from stitchrl.training.registry import find
 
 
 def drive(speeds, collision=False, off_road=False, arrived=False):
@@ -165,19 +163,3 @@ def test_the_driver_gets_past_a_ramp_that_does_not_point_east():
             _, _, terminated, truncated, info = env.step(env.get_wrapper_attr("driver_action")())
             ended = terminated or truncated
     assert info["driving"].arrived
-
-
-@pytest.mark.parametrize(
-    ("env", "preset", "alpha", "favour_best"),
-    [
-        ("highway-fast-v0", None, 1, False),
-        ("MetaDrive-v0", None, 12, True),
-        ("MetaDrive-v0", "driving", 1, False),
-        ("CartPole-v1", "steering", 12, True),
-        ("CartPole-v1", None, 0, False),
-    ],
-)
-def test_the_simulator_or_the_preset_picks_the_driving_defaults(env, preset, alpha, favour_best):
-    task = valve_log("discrete").task.model_copy(update={"environment": Environment(id=env)})
-    settings = find("aem", "discrete").resolve(preset, {}, [task])
-    assert (settings.alpha, settings.favour_best) == (alpha, favour_best)

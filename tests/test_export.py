@@ -2,13 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from tasks import METHODS, small, valve_log
+from tasks import METHODS, as_array, small, valve_log
 
 import stitchrl
 from stitchrl import StitchError
@@ -16,6 +17,7 @@ from stitchrl.cli import main
 from stitchrl.exporting.check import Runner
 from stitchrl.exporting.graph import normal_quantile
 from stitchrl.policy.feedforward import DirectActor
+from stitchrl.spaces import Environment
 
 PAGE = (Path(__file__).parents[1] / "docs/export.md").read_text()
 exec(re.findall(r"```python\n(.*?)```", PAGE, re.S)[1], DOCS := {})
@@ -35,8 +37,8 @@ def assert_plays_alike(policy, file, observe, steps=30):
         ours, theirs = [], []
         for _ in range(steps):
             step = observe(random, batch), random.uniform(-500, 0, batch), random.random(batch) < 0.12
-            ours.append(agent.act(*step))
-            theirs.append(controller.act(*step))
+            ours.append(as_array(agent.act(*step)))
+            theirs.append(as_array(controller.act(*step)))
         if policy.task.actions.kind == "discrete":
             np.testing.assert_array_equal(theirs, ours)
         else:
@@ -48,7 +50,21 @@ def pressures(random, batch):
     return np.stack([random.uniform(700, 1300, batch), random.normal(0, 3e-3, batch)], 1).astype(np.float32)
 
 
-@pytest.mark.parametrize(("algo", "kind"), METHODS)
+# One for each kind of actor and of action.
+ACTING = [
+    ("bc", "continuous"),
+    ("iql", "discrete"),
+    ("aac", "mixed"),
+    ("cql", "continuous"),
+    ("bcq", "discrete"),
+]
+ACTING += [("dt", "discrete"), ("dt", "mixed"), ("edt", "discrete"), ("qedt", "mixed"), ("rem", "discrete")]
+SAME_ACTORS = {"aem", "dqn", "ensemble", "qrdqn", "qdt", "rebrac", "s4rl", "td3bc", "tsbc"}
+
+
+@pytest.mark.parametrize(
+    ("algo", "kind"), ACTING + [names for names in METHODS if names[0] not in {*dict(ACTING), *SAME_ACTORS}]
+)
 def test_every_method_acts_the_same_from_its_file(algo, kind, tmp_path):
     policy = trained(algo, kind)
     result = stitchrl.export(policy, tmp_path / "policy.onnx")
@@ -101,6 +117,7 @@ def test_names_labels_and_masks_come_from_the_run(tmp_path, capsys):
     assert json.loads(facts["labels"]) == ["brake", "coast", "größer"]
     assert str(Path(stitchrl.__file__).parent).encode() not in file.read_bytes()
 
+    assert "masks" in stitchrl.export(policy, file).inputs
     seen, masks = data.observations[:3].copy(), np.eye(3, dtype=bool)
     agent, outputs = policy.start(3), Runner(file, 3).act(observations=seen, masks=masks)
     assert (
@@ -110,6 +127,38 @@ def test_names_labels_and_masks_come_from_the_run(tmp_path, capsys):
         np.testing.assert_allclose(outputs[name], expected, atol=1e-5)
     seen[0, 0], masks[1] = np.nan, False
     assert Runner(file, 3).act(observations=seen, masks=masks)["valid"].tolist() == [False, False, True]
+
+
+def test_several_discrete_columns_come_by_name_and_no_path_is_kept(tmp_path):
+    random = np.random.default_rng(0)
+    data = stitchrl.Dataset.from_arrays(
+        observations=random.normal(size=(60, 2)),
+        actions={"gear": random.choice([1, 2, 5], 60), "cooler": random.choice(["off", "on"], 60)},
+        rewards=random.normal(size=60),
+        terminals=np.arange(60) % 6 == 5,
+        discrete=True,
+    )
+    plant = Environment(id="Plant-v0", kwargs={"xml_file": str(tmp_path / "plant.xml"), "tanks": 2})
+    data = replace(data, task=data.task.model_copy(update={"environment": plant}))
+    policy = trained("aem", "discrete", data)
+    file = stitchrl.export(policy, tmp_path / "aem.onnx").path
+    chosen = DOCS["Controller"](file, 60).act(data.observations)
+    np.testing.assert_equal(chosen, policy.start(60).act(data.observations))
+    facts = onnxruntime.InferenceSession(file).get_modelmeta().custom_metadata_map
+    assert json.loads(facts["parts"]) == {"gear": {"labels": [1, 2, 5]}, "cooler": {"labels": ["off", "on"]}}
+    assert json.loads(facts["task"])["environment"]["kwargs"] == {"tanks": 2}
+    assert not any(
+        str(folder).encode() in file.read_bytes() for folder in (tmp_path, Path(torch.__file__).parent)
+    )
+
+
+def test_a_users_file_is_not_replaced(tmp_path):
+    policy = trained("bc", "continuous")
+    for name, write in [("log.csv", policy.save), ("theirs.onnx", lambda out: stitchrl.export(policy, out))]:
+        (tmp_path / name).write_text("theirs")
+        with pytest.raises(StitchError, match="exists and is not"):
+            write(tmp_path / name)
+        assert (tmp_path / name).read_text() == "theirs"
 
 
 def test_an_image_policy_stacks_its_frames_inside_the_graph(tmp_path):
@@ -128,14 +177,14 @@ def test_an_image_policy_stacks_its_frames_inside_the_graph(tmp_path):
 
 
 def test_a_graph_that_differs_is_not_written(tmp_path, monkeypatch):
-    policy, forward = trained("bc", "continuous"), DirectActor.forward
+    policy, forward = trained("bc", "continuous", modes=1), DirectActor.forward
+    good = stitchrl.export(policy, file := tmp_path / "policy.onnx").path.read_bytes()
     monkeypatch.setattr(
         DirectActor, "forward", lambda *given: forward(*given) + torch.compiler.is_exporting()
     )
-    (file := tmp_path / "policy.onnx").write_text("the last good one")
     with pytest.raises(StitchError, match="does not act as the policy does"):
         stitchrl.export(policy, file)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["the last good one"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [good]
 
 
 @pytest.mark.parametrize(

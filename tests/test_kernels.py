@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from stitchrl.device import fast_products
+from stitchrl.nets import kernels
 from stitchrl.nets.dropout import Dropout
 
 
@@ -33,3 +34,27 @@ def test_fast_products_keep_float32s_precision_and_the_callers_setting():
     exact = (left.double() @ right.double()).float()
     torch.testing.assert_close(products, (exact, exact[0]), rtol=0, atol=1e-3)  # bfloat16 would be off by 0.1
     assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def test_the_private_kernels_equal_their_public_forms():
+    torch.manual_seed(0)
+    layer, inputs = kernels.Linear(kernels.WIDE, kernels.WIDE), torch.randn(3, kernels.WIDE)
+    with torch.inference_mode():
+        torch.testing.assert_close(
+            layer(inputs), torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+        )
+
+    ours, options = torch.randn(5), dict(betas=(0.8, 0.9), weight_decay=0.3)
+    theirs, state = ours.clone(), ([torch.zeros(5)], [torch.zeros(5)], [torch.zeros(())])
+    optimiser = torch.optim.AdamW([theirs], lr=0.1, **options)
+    for shrink in 1.0, 2.0, 8.0:
+        gradient = torch.randn(5)
+        theirs.grad = gradient / shrink
+        optimiser.step()
+        kernels.adamw_step(
+            [ours], [gradient], *state, lr=torch.tensor(0.1), shrink=torch.tensor(shrink), **options
+        )
+    torch.testing.assert_close(ours, theirs)
+
+    kernels.lerp_all([ours], [gradient], 0.25)
+    torch.testing.assert_close(ours, theirs.lerp(gradient, 0.25))

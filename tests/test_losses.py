@@ -10,9 +10,12 @@ from torch.testing import assert_close
 
 import stitchrl
 from stitchrl.algos import aac, aem, cql, iql, losses, qdt, qrdqn, rem, tsbc
+from stitchrl.catalogue import find
+from stitchrl.nets.critics import QFunction
+from stitchrl.nets.heads import Bounded
 from stitchrl.policy.actor import Sizes
 from stitchrl.policy.ensemble import EnsembleConfig, QHeads
-from stitchrl.training.registry import find
+from stitchrl.training.method import Handover
 from stitchrl.training.replay import Batch
 from stitchrl.training.trainer import build
 
@@ -40,6 +43,7 @@ def method(algo, discrete=False, rewards=(1, 2, 3), **settings):
         discrete=discrete,
     )
     algorithm = find(algo, data.task.actions.kind)
+    settings |= {"modes": 1} if "modes" in algorithm.settings.model_fields else {}
     return build(algorithm, algorithm.resolve(None, settings), data, torch.device("cpu"))
 
 
@@ -53,7 +57,10 @@ def transition(action, reward=1.0, continues=1.0, row=0):
 
 
 def check(terms, **expected):
+    """-> what the loss hands to the later phases."""
+    terms, handed = Handover.of(terms)
     assert {name: terms[name].item() for name in expected} == pytest.approx(expected, abs=1e-4)
+    return handed
 
 
 def test_expectile_favours_high_targets():
@@ -106,9 +113,11 @@ def test_aems_two_phases(backup, expected):
     learner.actor.q, learner.target = gives([[3] * 3] * 3), gives([[12, 9, 6], [12, 15, 6], [4, 4, 6]])
     learner.actor.attention = gives([0, 0, LOG2])  # α = (1, 1, 2)/4
     batch = transition(0, reward=0.0)
-    check(learner.loss(batch), bellman=expected)
+    handed = check(learner.q_loss(batch), bellman=expected)
     divergence = math.log(19 / 16) / 4 + math.log(19 / 12) / 4 + math.log(19 / 24) / 2
-    check(learner.attention_loss(batch), attention=expected / ((81 + 144 + 9) / 3), kl=2 * divergence)
+    check(
+        learner.attention_loss(batch, *handed), attention=expected / ((81 + 144 + 9) / 3), kl=2 * divergence
+    )
 
 
 def test_each_ensemble_head_has_its_own_target():
@@ -125,7 +134,7 @@ def test_each_head_is_conservative_by_itself(algo, share):
     learner = method(algo, True, members=2, alpha=3)
     learner.actor.attention = gives([0, LOG3])
     learner.actor.q = gives([[0, LOG2, 0], [0, 0, 0]])  # the logged action's chances are 1/2 and 1/3
-    check(learner.loss(transition(1)), conservative=3 * (share * LOG2 + (1 - share) * LOG3))
+    check(learner.phases()[0].loss(transition(1)), conservative=3 * (share * LOG2 + (1 - share) * LOG3))
 
 
 @pytest.mark.parametrize("independent", [False, True])
@@ -177,14 +186,16 @@ def test_iql(discrete):
     learner.target, learner.critics = gives([5], [3]), gives([2], [5])
     learner.actor.net = gives([0, 0, 0] if discrete else [0])
     batch = transition(1 if discrete else 0.5)
-    check(learner.critic_loss(batch), expectile=0.7 * 4, bellman=1 + 4)
-    check(learner.actor_loss(batch), actor=9 * (LOG3 if discrete else 0.125 + LOG_ROOT_2PI))
+    handed = check(learner.critic_loss(batch), expectile=0.7 * 4, bellman=1 + 4)
+    check(learner.actor_loss(batch, *handed), actor=9 * (LOG3 if discrete else 0.125 + LOG_ROOT_2PI))
     assert iql.advantage_weighted(tensor([2.0]), tensor([1000.0]), 3, 100) == 200
 
 
 def linear_twins():
     """Q1 = 2 + s + 4a and Q2 = Q1 − 1."""
-    return Known(lambda s, a: torch.stack([2 + s + 4 * a, 1 + s + 4 * a])[..., 0])
+    twins = QFunction(1, Bounded(1), (1,))
+    twins.net = Known(lambda pairs: pairs @ tensor([[1.0], [4]]) + tensor([2.0, 1]).view(2, 1, 1))
+    return twins
 
 
 def td3_variant(algo, **settings):
@@ -246,7 +257,7 @@ def test_s4rl(monkeypatch):
 
 def test_dt_ignores_padding():
     learner = method("dt")
-    learner.actor = Known(lambda *_: torch.zeros(1, 3, 1))
+    learner.actor.forward = lambda *_: torch.zeros(1, 3, 1)
     check(learner.loss(learner.windows.gather(tensor([1]), tensor([2]))), action=(0.25 + 1) / 2)
 
 
@@ -352,7 +363,8 @@ def test_guidance_climbs_the_value_and_imitates_the_better_logged_actions():
         [[3.0, 5.0], [-4.0, -4.0], [99.0, 99.0]]
     )  # advantages of 3 and -1: deviations of 1 and -1
     config = aac.GuidanceConfig(focus=LOG2, value_weight=4, pessimism=1)
-    terms = aac.guided(values, logged, tensor([1.0, 6.0, 99.0]), tensor([True, True, False]), config)
+    own, costs, weights = aac.pessimistic(values, 1).mean(1), tensor([1.0, 6.0, 99.0]), tensor([0.5, 0.5, 0])
+    terms = aac.guided(own, logged.mean(1) - own.detach(), costs, weights, config, pool=lambda mean: mean)
     assert_close(terms["action"], tensor((1.6 * 1 + 0.4 * 6) / 2))  # 2 and 1/2, over their mean
     assert_close(terms["guidance"], tensor(-4 * -1 / 2))
     assert_close(torch.autograd.grad(terms["guidance"], values)[0], tensor([[-1, 0], [-0.5, -0.5], [0, 0]]))
@@ -362,14 +374,8 @@ def test_aacs_backups_are_each_members_own_and_weighted_by_attention():
     learner = method(
         "aac", backup_steps=2, discount=0.5, pessimism=0.5, even_share=0.5, reward_scaling="none"
     )
-    learner.critic, learner.target, learner.attention = gives([3, 6]), gives([2, 10]), gives([0, LOG3])
+    learner.critic.net, learner.target.net = gives([[0.3]], [[0.6]]), gives([[0.2]], [[1]])  # in tens
+    learner.attention = gives([0, LOG3])
     batch = learner.lookahead.extend(learner.replay.gather(tensor([0])))
     # The next values are 2 - 2 and 10 - 2, so the targets are 1 + 2 / 2 + [0, 8] / 4. The weights are 3/8 and 5/8.
-    assert_close(learner.critic_loss(batch)["bellman"], tensor(3 / 8 * 1**2 + 5 / 8 * 2**2))
-
-
-def test_a_discrete_policy_is_worth_its_allowed_actions_mean():
-    critic = aac.Critic(Sizes(observations=1, actions=3, discrete=True, horizon=1), (4,), members=2)
-    critic.net = gives([[0.1, 0.5, 9]], [[0.2, 0.2, 9]])
-    values = critic.expected(torch.zeros(1, 1), tensor([[0, LOG3, 5]]), tensor([[True, True, False]]))
-    assert_close(values, aac.VALUE_SCALE * tensor([[0.4, 0.2]]))
+    check(learner.critic_loss(batch), bellman=3 / 8 * 1**2 + 5 / 8 * 2**2)

@@ -10,8 +10,8 @@ from tasks import METHODS, play_along, same_weights, small, valve_log
 
 import stitchrl
 from stitchrl.algos.dqn import DQNSettings
+from stitchrl.catalogue import find
 from stitchrl.training import loop
-from stitchrl.training.registry import find
 from stitchrl.training.trainer import build
 from stitchrl.training.update import Update
 
@@ -22,10 +22,11 @@ IMITATORS = {"bc", "tsbc"}
 def long_enough(algo, kind, **settings):
     if algo in ("cql", "s4rl") and kind == "continuous":
         settings["alpha"] = 0.1  # half of the log is one exact action, which the default would cling to
-    return small(algo, kind, steps=700 if algo == "qedt" else 2500, lr=3e-3, **settings)
+    return small(algo, kind, steps=400 if algo == "qedt" else 1500, lr=3e-3, **settings)
 
 
-@every_method
+# With one label, test_defaults.py has a harder task for the methods that plan.
+@pytest.mark.parametrize(("algo", "kind"), [(a, k) for a, k in METHODS if k != "discrete" or a in IMITATORS])
 def test_learns_the_known_optimum(algo, kind):
     data = valve_log(kind, skilled=algo in IMITATORS)
     policy = stitchrl.train(data, algo, **long_enough(algo, kind))
@@ -79,10 +80,9 @@ def test_acts_the_same_after_reload(algo, kind, tmp_path):
     observations = data.observations[:70].reshape(10, 7, 2)  # longer than any logged episode
     actions = play_along(policy, observations)
     np.testing.assert_array_equal(actions, play_along(stitchrl.load_policy(tmp_path), observations))
-    assert actions.shape == ((10, 7) if kind == "discrete" else (10, 7, 1))
-    assert (
-        (actions >= 4) & (actions <= 6) if kind == "discrete" else (actions >= 20) & (actions <= 80)
-    ).all()
+    assert actions.shape == (10, 7, *{"discrete": (), "continuous": (1,), "mixed": (2,)}[kind])
+    low, high = {"discrete": (4, 6), "continuous": (20, 80), "mixed": ((20, 4), (80, 6))}[kind]
+    assert ((actions >= low) & (actions <= high)).all()
 
 
 @every_method
@@ -122,6 +122,9 @@ def test_masks_bind_the_policy(algo):
     agent = stitchrl.train(data, algo, steps=100, **small(algo, "discrete")).start(steps)
     for _ in range(3):
         assert masks[np.arange(steps), agent.act(data.observations, data.rewards, masks=masks)].all()
+    with pytest.raises(stitchrl.StitchError, match="log had action masks"):
+        agent.act(data.observations, data.rewards)
+    assert len(agent.act(data.observations, data.rewards, masks=True)) == steps
 
 
 @pytest.mark.parametrize("algo", ["dqn", "ensemble", "rem", "qrdqn", "aem", "bcq"])
@@ -171,7 +174,10 @@ def test_a_log_that_mostly_cannot_be_backed_up_is_refused():
         name: random.normal(size=(50, 2)) for name in ("observations", "next_observations", "actions")
     }
     shuffled |= {"rewards": random.normal(size=50), "terminals": np.arange(50) < 2}
-    assert stitchrl.train(shuffled, steps=1).origin.algo == "iql"
+    origin = stitchrl.train(shuffled, steps=1).origin
+    assert (origin.algo, origin.logged_return) == ("iql", None)
+    with pytest.raises(stitchrl.StitchError, match="top_percent ranks whole episodes"):
+        stitchrl.train(shuffled, "bc", steps=1, top_percent=10)
     with pytest.raises(stitchrl.StitchError, match="shuffled transitions"):
         stitchrl.train(shuffled, "edt")
     masked = shuffled | {"actions": np.arange(50) % 2, "action_masks": np.ones((50, 2), bool)}

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Discrete
 from tasks import play_along, same_weights
 
 import stitchrl
-from stitchrl.training.registry import algorithms, find
+from stitchrl.catalogue import algorithms, find
 from stitchrl.training.returns import returns_to_go
 from stitchrl.training.trainer import Trainer
 
@@ -68,7 +68,7 @@ def small(algo, **settings):
 
 def course(data, algo, **settings):
     algorithm = find(algo, "discrete")
-    return Trainer(algorithm, algorithm.resolve(None, settings, [data.task]), {"": data}, torch.device("cpu"))
+    return Trainer(algorithm, algorithm.resolve(None, settings, [data]), {"": data}, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("algo", ["edt", "dt", "bc", "iql", "aem"])
@@ -110,7 +110,7 @@ def test_training_sees_the_features_that_acting_does(algo):
     hook.remove()
 
     batch = learner.sample()
-    valid, followed = (batch.valid, batch.followed) if algo == "dt" else (..., batch.continues > 0)
+    valid, followed = (batch.valid, batch.next_weights > 0) if algo == "dt" else (..., batch.continues > 0)
     torch.testing.assert_close(batch.observations[valid], expected[batch.rows][valid], atol=1e-4, rtol=0)
     torch.testing.assert_close(
         batch.next_observations[followed], expected[batch.rows + 1][followed], atol=1e-4, rtol=0

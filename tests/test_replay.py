@@ -113,3 +113,9 @@ def test_better_episodes_are_drawn_more_often(returns, copies):
     replay = replay_of([([value], True, True) for value in returns])
     rows = favoured_transitions(replay)
     assert copies == (None if rows is None else (rows // 2).bincount().tolist())
+
+
+def test_a_longer_episode_extends_the_horizon():
+    replay = replay_of([([1, 1], True, True)], spare_rows=11)
+    replay.extend(Episodes.of(dataset([([1] * 10, True, True)]), replay.scaling))
+    assert returns_to_go(replay)[replay.episode_bounds()[0]].tolist() == [2, 10]

@@ -16,9 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import stitchrl
 from stitchrl import StitchError
 from stitchrl.algos.bc import BC
+from stitchrl.catalogue import choose
 from stitchrl.training import loop
 from stitchrl.training.method import Phase, Settings
-from stitchrl.training.registry import choose
 from stitchrl.training.update import Optimiser
 
 # Saves all the time, so that kills often land inside a save.

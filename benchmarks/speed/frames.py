@@ -19,8 +19,8 @@ import psutil
 import torch
 
 import stitchrl
+from stitchrl.catalogue import find
 from stitchrl.data import atari, frame_store
-from stitchrl.training.registry import find
 from stitchrl.training.trainer import Trainer
 from stitchrl.training.update import Update
 
@@ -49,7 +49,7 @@ def forget(path, frames):
 
 def updater(data):
     edt = find("edt", "discrete")
-    return Update(Trainer(edt, edt.resolve(None, {}, [data.task]), {"": data}, torch.device("cpu")).learner)
+    return Update(Trainer(edt, edt.resolve(None, {}, [data]), {"": data}, torch.device("cpu")).learner)
 
 
 def train(path, allowed, steps):

@@ -13,8 +13,8 @@ from equal import equal_settings
 from peak import peak, update_flops
 from turns import BLOCKS, TIMED, take_turns
 
+from stitchrl.catalogue import find
 from stitchrl.device import has_bfloat16
-from stitchrl.training.registry import find
 
 
 class Size(NamedTuple):

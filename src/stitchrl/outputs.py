@@ -95,7 +95,3 @@ RUN_RECORD = Output("a run's record", _is_run_record)
 def is_run(folder: Path) -> bool:
     """Those who look for logs pass over a run, so that it can lie in its log's folder."""
     return RUN_RECORD.is_ours(folder / RUN_FILE)
-
-
-def output_file(out: str | os.PathLike[str], *suffixes: str) -> Path:
-    return Output("a file", Path.is_file, suffixes).check(out)

@@ -2,8 +2,9 @@
 
 import math
 import unicodedata
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -121,6 +122,9 @@ class ContinuousActions(Record):
         """For each encoded column, the values that scale to -1 and 1. A label's index stays as it is."""
         return self.low, self.high
 
+    def with_bounds(self, low: Sequence[float], high: Sequence[float]) -> Self:
+        return self.model_copy(update={"low": tuple(low), "high": tuple(high)})
+
     def encode(self, actions: Any) -> NDArray[np.float32]:
         """A batch in the user's form -> [B, size]."""
         if self.columns and (parts := named_parts(actions)) is not None:
@@ -153,6 +157,9 @@ class DiscreteActions(Record):
     @property
     def bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         return (-1.0,), (1.0,)
+
+    def with_bounds(self, low: Sequence[float], high: Sequence[float]) -> Self:
+        return self
 
     def encode(self, actions: Any) -> NDArray[np.int64]:
         """Labels [B] -> indices [B]."""
@@ -208,6 +215,19 @@ class MixedActions(Record):
         lows, highs = zip(*(part.space.bounds for part in self.parts), strict=True)
         return sum(lows, ()), sum(highs, ())
 
+    @property
+    def places(self) -> list[slice]:
+        """Each part's encoded columns."""
+        ends = accumulate((len(part.space.label_counts) for part in self.parts), initial=0)
+        return [slice(*pair) for pair in pairwise(ends)]
+
+    def with_bounds(self, low: Sequence[float], high: Sequence[float]) -> Self:
+        parts = (
+            part.model_copy(update={"space": part.space.with_bounds(low[place], high[place])})
+            for part, place in zip(self.parts, self.places, strict=True)
+        )
+        return self.model_copy(update={"parts": tuple(parts)})
+
     def encode(self, actions: Any) -> NDArray[np.float32]:
         """The parts by name -> [B, size]."""
         if (given := named_parts(actions, tuples=True)) is None:
@@ -217,12 +237,11 @@ class MixedActions(Record):
 
     def decode(self, actions: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """[B, size] -> each part's labels [B] or numbers [B, *shape], by name."""
-        ends = np.cumsum([len(part.space.label_counts) for part in self.parts])
         return {
-            part.name: part.space.decode(block[:, 0].astype(np.int64))
+            part.name: part.space.decode(actions[:, place.start].astype(np.int64))
             if part.space.kind == "discrete"
-            else block.reshape(-1, *part.shape)
-            for part, block in zip(self.parts, np.split(actions, ends[:-1], axis=1), strict=True)
+            else actions[:, place].reshape(-1, *part.shape)
+            for part, place in zip(self.parts, self.places, strict=True)
         }
 
 

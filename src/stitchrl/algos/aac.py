@@ -1,14 +1,13 @@
 """Attention actor-critic, our own: AEM's attention-weighted backups over several steps, and an actor that
-climbs that critic while it imitates the better of the logged actions. It is also QEDT's first stage.
+maximises its value while it imitates the better of the logged actions. It is also QEDT's first stage.
 """
 
 import torch
-import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from stitchrl.algos.aem import attention_terms, floored
-from stitchrl.algos.losses import backup, imitation, masked_mean, squared
+from stitchrl.algos.losses import Pooling, backup, favour, squared, weighted_sum
 from stitchrl.algos.td3bc import smoothed
 from stitchrl.nets.critics import QFunction
 from stitchrl.nets.mlp import mlp
@@ -16,12 +15,12 @@ from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.settings import Config, Fraction
 from stitchrl.training.distributed import process_group
 from stitchrl.training.lookahead import Lookahead
-from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
-from stitchrl.training.registry import register
+from stitchrl.training.method import MODES, CriticSettings, Handover, Method, Phase, Sync, Terms, frozen_copy
+from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.replay import Batch, Replay
+from stitchrl.training.windows import Window
 
 VALUE_SCALE = 10.0  # values reach tens of unit rewards, which a fresh network would take long to grow to
-MAX_WEIGHT = 10.0
 DELAY = 2  # critic updates for each one of the actor and the attention
 
 
@@ -36,6 +35,7 @@ class GuidanceConfig(Config):
 
 class AACSettings(CriticSettings, DirectConfig, GuidanceConfig):
     steps: PositiveInt = 24_000
+    modes: PositiveInt = MODES
 
 
 def values_of(critic: QFunction, observations: Tensor, actions: Tensor) -> Tensor:
@@ -53,28 +53,39 @@ def pessimistic(values: Tensor, pessimism: float) -> Tensor:
     return values - pessimism * (values - values.mean(-1, keepdim=True)).abs().mean(-1, keepdim=True)
 
 
-def guided(values: Tensor, logged: Tensor, costs: Tensor, valid: Tensor, config: GuidanceConfig) -> Terms:
-    """A policy's loss, from the values of its own actions and the logged ones [..., K], and its costs of
-    imitation [...]. Neither term depends on the rewards' unit.
+def judge(
+    critic: QFunction, batch: Batch | Window, outputs: Tensor, logged: Tensor, pessimism: float
+) -> tuple[Tensor, Tensor]:
+    """A policy's outputs and the logged actions' values [..., K] -> its own values and their advantages, [...].
+
+    Each mode is valued where it made the logged action, so that imitation holds it near the log.
     """
 
-    def mean(terms: Tensor) -> Tensor:
-        return process_group().mean(masked_mean(terms, valid))
+    def value(near: Tensor | None) -> Tensor:
+        values = in_reward_units(critic.expected(batch.observations, outputs, batch.allowed, near))
+        return pessimistic(values, pessimism).mean(-1)
 
-    own = pessimistic(values, config.pessimism).mean(-1)
+    own = value(batch.actions)
     with torch.no_grad():
-        advantages = logged.mean(-1) - own
-        advantages = advantages - mean(advantages)
-        deviations = advantages / mean(advantages.square()).sqrt().clamp(min=1e-6)
-        weights = (config.focus * deviations).exp().clamp(max=MAX_WEIGHT)
-        weights, size = weights / mean(weights), mean(own.abs()).clamp(min=1e-6)
+        advantages = logged.mean(-1) - (own if critic.head.modes == 1 else value(None))
+    return own, advantages
+
+
+def guided(
+    values: Tensor, advantages: Tensor, costs: Tensor, weights: Tensor, config: GuidanceConfig, pool: Pooling
+) -> Terms:
+    """A policy's loss, from `judge`'s results, its costs of imitation and the steps' weights in a mean, all [...].
+
+    Neither term depends on the rewards' unit.
+    """
+    size = pool(weighted_sum(values.detach().abs(), weights)).clamp(min=1e-6)
     return {
-        "action": masked_mean(weights * costs, valid),
-        "guidance": -config.value_weight * masked_mean(own, valid) / size,
+        "action": weighted_sum(favour(advantages, weights, config.focus, pool) * costs, weights),
+        "guidance": -config.value_weight * weighted_sum(values, weights) / size,
     }
 
 
-@register("aac", AACSettings)
+@register("aac", AACSettings, ANY_ACTIONS)
 class AAC(Method):
     replayable = True
     settings: AACSettings
@@ -89,7 +100,7 @@ class AAC(Method):
         )
         self.target = frozen_copy(self.critic)
         self.attention = mlp(
-            2 * sizes.observations + sizes.actions + settings.members, (64,), settings.members
+            2 * sizes.observations + self.actor.head.features + settings.members, (64,), settings.members
         )
         self.lookahead = Lookahead(replay, settings.backup_steps, settings.discount)
 
@@ -108,27 +119,33 @@ class AAC(Method):
     @torch.no_grad()
     def next_values(self, batch: Batch) -> Tensor:
         """[B, K]."""
-        outputs = self.actor(batch.next_observations)
+        head, outputs = self.actor.head, self.actor(batch.next_observations)
         if self.replay.sizes.discrete:
             return in_reward_units(self.target.expected(batch.next_observations, outputs, batch.next_allowed))
-        return values_of(self.target, batch.next_observations, smoothed(outputs.tanh(), 0.2, 0.5))
+        numbers, labels = head.embed(head.choose(outputs)).tensor_split([head.numbers], 1)
+        actions = torch.cat([smoothed(numbers, 0.2, 0.5), labels], 1)
+        return in_reward_units(self.target.of_embedded(batch.next_observations, actions))
 
-    def critic_loss(self, batch: Batch) -> Terms:
-        settings, sizes, following = self.settings, self.replay.sizes, self.next_values(batch)
-        actions = F.one_hot(batch.actions, sizes.actions) if sizes.discrete else batch.actions
+    def critic_loss(self, batch: Batch) -> Handover:
+        settings, following, actions = (
+            self.settings,
+            self.next_values(batch),
+            self.actor.head.embed(batch.actions),
+        )
         features = [batch.observations, actions, batch.next_observations, following - following.mean(1, True)]
         log_weights = self.attention(torch.cat(features, 1)).log_softmax(1)
         values = values_of(self.critic, batch.observations, batch.actions)
         targets = backup(batch, pessimistic(following, settings.pessimism), settings.discount)
-        self.seen = log_weights, values.detach(), targets  # for this update's actor phase
-        weights = floored(log_weights, settings.even_share)
-        return {"bellman": (weights * squared(values, targets)).sum(1).mean(), "value": targets.mean()}
+        errors = (floored(log_weights, settings.even_share) * squared(values, targets)).sum(1)
+        return Handover(
+            {"bellman": errors.mean(), "value": targets.mean()}, (log_weights, values.detach(), targets)
+        )
 
-    def actor_loss(self, batch: Batch) -> Terms:
-        log_weights, logged, targets = self.seen
+    def actor_loss(self, batch: Batch, log_weights: Tensor, logged: Tensor, targets: Tensor) -> Terms:
         outputs = self.actor(batch.observations)
-        values = in_reward_units(self.critic.expected(batch.observations, outputs, batch.allowed))
-        costs = imitation(outputs, batch.actions, batch.allowed)
+        own, advantages = judge(self.critic, batch, outputs, logged, self.settings.pessimism)
+        costs = self.actor.head.imitate(outputs, batch.actions, batch.allowed)
+        weights = torch.full_like(costs, 1 / len(costs))
         weighted = (log_weights.exp() * squared(logged, targets)).sum(1)
         attention = attention_terms(log_weights, logged - targets, weighted, squared, kl_weight=1)
-        return guided(values, logged, costs, torch.ones_like(costs), self.settings) | attention
+        return guided(own, advantages, costs, weights, self.settings, process_group().mean) | attention

@@ -11,11 +11,11 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from stitchrl.algos.dqn import QLearning, QSettings
-from stitchrl.algos.losses import Penalty, backup, check_same_shape
+from stitchrl.algos.losses import Penalty, backup, check_same_shape, taken
 from stitchrl.algos.rem import mixed_backup
 from stitchrl.policy.ensemble import AttentionActor, AttentionConfig
 from stitchrl.settings import Fraction
-from stitchrl.training.method import Phase, Terms
+from stitchrl.training.method import Handover, Phase, Terms
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch
 
@@ -84,25 +84,27 @@ class AEM(QLearning):
     def phases(self) -> list[Phase]:
         settings = self.settings
         return [
-            self.q_phase(self.actor.q),
+            self.q_phase(self.q_loss, self.actor.q),
             Phase(
                 self.attention_loss, [self.actor.attention], lr=settings.attention_lr, period=settings.delay
             ),
         ]
 
-    def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:
+    def q_loss(self, batch: Batch) -> Handover:
+        every, next_values = self.actor.q(batch.observations), self.next_values(batch)
+        values = taken(every, batch.actions)
         log_weights = self.actor.log_attention(
             batch.observations, batch.actions, batch.next_observations, next_values
         )
-        self.seen = log_weights, values.detach(), next_values  # for this update's attention phase
-        self.weights = floored(log_weights, self.settings.even_share)
-        return self.weighted(batch, self.weights, values, next_values).mean()
+        weights = floored(log_weights, self.settings.even_share)
+        terms = {
+            "bellman": self.weighted(batch, weights, values, next_values).mean(),
+            "value": values.detach().mean(),
+        }
+        terms |= self.conservative(batch, every, values, weights)
+        return Handover(terms, (log_weights, values.detach(), next_values))
 
-    def over_heads(self, terms: Tensor) -> Tensor:
-        return (self.weights * terms).sum(1)
-
-    def attention_loss(self, batch: Batch) -> Terms:
-        log_weights, values, next_values = self.seen
+    def attention_loss(self, batch: Batch, log_weights: Tensor, values: Tensor, next_values: Tensor) -> Terms:
         errors = values - backup(batch, next_values.amax(-1), self.settings.discount)
         weighted = self.weighted(batch, log_weights.exp(), values, next_values)
         return attention_terms(log_weights, errors, weighted, self.penalty, self.settings.kl_weight)

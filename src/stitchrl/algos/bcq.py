@@ -4,8 +4,8 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from stitchrl.algos.dqn import ONE_HEAD_DRIVING, DQNSettings, QLearning
-from stitchrl.algos.losses import backup, imitation, taken
+from stitchrl.algos.dqn import DQNSettings, QLearning
+from stitchrl.algos.losses import backup, taken
 from stitchrl.policy.ensemble import ConstrainedActor, ConstrainedConfig
 from stitchrl.training.method import Phase, Terms
 from stitchrl.training.registry import register
@@ -27,19 +27,17 @@ class BCQ(QLearning):
         target_period=1,
         target_rate=0.005,
     )
-    driving = dict(ONE_HEAD_DRIVING, alpha=0.0)
-    steering = dict(favour_best=True)
     Actor = ConstrainedActor
     settings: BCQSettings
     actor: ConstrainedActor
 
     def phases(self) -> list[Phase]:
-        return [self.q_phase(self.actor)]
+        return [self.q_phase(self.loss, self.actor)]
 
     def loss(self, batch: Batch) -> Terms:
         logits = self.actor.imitation(batch.observations)
         return super().loss(batch) | {
-            "imitation": imitation(logits, batch.actions, batch.allowed).mean(),
+            "imitation": self.actor.head.imitate(logits, batch.actions, batch.allowed).mean(),
             "logits": self.settings.logit_penalty * logits.square().mean(),
         }
 

@@ -6,7 +6,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from stitchrl.algos.dqn import ONE_HEAD_DRIVING, DQNSettings, QLearning
+from stitchrl.algos.dqn import DQNSettings, QLearning
 from stitchrl.algos.losses import backup, conservative_gap, taken
 from stitchrl.algos.sac import SAC, SACSettings
 from stitchrl.training.method import Terms
@@ -19,6 +19,24 @@ class CQLSettings(SACSettings):
     entropy_backup: bool = False
     alpha: NonNegativeFloat = 5.0  # at 1, values diverge on the larger robots' logs
     samples: PositiveInt = 3  # actions from each of the three proposals
+
+
+@torch.no_grad()
+def proposals(learner: SAC, batch: Batch, count: int) -> tuple[Tensor, Tensor]:
+    """Uniform actions, and the policy's at s and at s′: [N, B, A], with their log densities [N, B]."""
+    here, log_here = learner.draw(batch.observations, count)
+    there, log_there = learner.draw(batch.next_observations, count)
+    uniform = 2 * torch.rand_like(here) - 1
+    log_uniform = torch.full_like(log_here, here.shape[-1] * math.log(0.5))
+    return torch.cat([uniform, here, there]), torch.cat([log_uniform, log_here, log_there])
+
+
+def conservative(learner: SAC, batch: Batch, settings: CQLSettings) -> tuple[Tensor, Terms]:
+    """The logged actions' values [2, B], and CQL's term."""
+    actions, log_densities = proposals(learner, batch, settings.samples)
+    values = learner.critics(batch.observations, torch.cat([batch.actions[None], actions]))  # [2, 1 + N, B]
+    gap = conservative_gap((values[:, 1:] - log_densities).mT, values[:, 0])
+    return values[:, 0], {"conservative": settings.alpha * gap.mean(1).sum()}
 
 
 @register("cql", CQLSettings, "continuous")
@@ -38,20 +56,8 @@ class CQL(SAC):
     settings: CQLSettings
 
     def critic_loss(self, batch: Batch) -> Terms:
-        actions, log_densities = self.proposals(batch)
-        values = self.critics(batch.observations, torch.cat([batch.actions[None], actions]))  # [2, 1 + N, B]
-        gap = conservative_gap((values[:, 1:] - log_densities).mT, values[:, 0])
-        return self.bellman(batch, values[:, 0]) | {"conservative": self.settings.alpha * gap.mean(1).sum()}
-
-    @torch.no_grad()
-    def proposals(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Uniform actions, and the policy's at s and at s′: [N, B, A], with their log densities [N, B]."""
-        count = self.settings.samples
-        here, log_here = self.draw(batch.observations, count)
-        there, log_there = self.draw(batch.next_observations, count)
-        uniform = 2 * torch.rand_like(here) - 1
-        log_uniform = torch.full_like(log_here, here.shape[-1] * math.log(0.5))
-        return torch.cat([uniform, here, there]), torch.cat([log_uniform, log_here, log_there])
+        values, term = conservative(self, batch, self.settings)
+        return self.bellman(batch, values) | term
 
 
 class DiscreteCQLSettings(DQNSettings):
@@ -69,7 +75,6 @@ class DiscreteCQL(QLearning):
         target_period=8000,
         alpha=1.0,
     )
-    driving = ONE_HEAD_DRIVING
     settings: DiscreteCQLSettings
 
     def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:

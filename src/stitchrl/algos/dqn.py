@@ -12,7 +12,7 @@ from stitchrl.console import stderr
 from stitchrl.nets.heads import forbid
 from stitchrl.policy.ensemble import ConstrainedActor, EnsembleConfig, MeanActor
 from stitchrl.settings import Fraction
-from stitchrl.training.method import Method, Phase, Sync, Terms, ValueSettings, frozen_copy
+from stitchrl.training.method import Handover, Method, Phase, Sync, Terms, ValueSettings, frozen_copy
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay, in_chunks
 from stitchrl.training.returns import favoured_transitions
@@ -49,20 +49,6 @@ class QLearning(Method):
         penalty="huber",
         alpha=0.0,
     )
-    # Many sensors, many actions, and little of the log's ground covered: see docs/driving.md.
-    driving = dict(
-        steps=12_000,
-        hidden=(128, 128),
-        members=10,
-        lr=1e-3,
-        layer_norm=True,
-        discount=0.95,
-        alpha=1.0,
-        sparsity=0.03,
-    )
-    # A tenth of a second of steering changes a value by less than its error, so lean on the best trips.
-    steering = dict(alpha=12.0, favour_best=True)
-    pixels = dict(steps=20_000, batch_size=64, lr=3e-4, hidden=(256,))
     replayable = True
     Actor: type[QActor] = MeanActor
     settings: QSettings
@@ -80,13 +66,13 @@ class QLearning(Method):
         return self.replay.sample(self.settings.batch_size, self.rows)
 
     def phases(self) -> list[Phase]:
-        return [self.q_phase(self.actor.q)]
+        return [self.q_phase(self.loss, self.actor.q)]
 
-    def q_phase(self, trains: nn.Module) -> Phase:
+    def q_phase(self, loss: Callable[[Batch], Terms | Handover], trains: nn.Module) -> Phase:
         def shrink(lr: Tensor) -> None:
             self.actor.q.shrink_inputs(lr * self.settings.sparsity)
 
-        return Phase(self.loss, [trains], after_step=shrink if self.settings.sparsity else None)
+        return Phase(loss, [trains], after_step=shrink if self.settings.sparsity else None)
 
     def syncs(self) -> list[Sync]:
         return [Sync(self.actor.q, self.target, self.settings.target_rate, self.settings.target_period)]
@@ -128,21 +114,18 @@ class QLearning(Method):
             "bellman": self.bellman(batch, values, self.next_values(batch)),
             "value": values.detach().mean(),
         }
-        if self.settings.alpha:
-            gap = conservative_gap(forbid(every, batch.allowed), values)
-            terms["conservative"] = self.settings.alpha * self.over_heads(gap).mean()
-        return terms
+        return terms | self.conservative(batch, every, values, 1 / self.settings.members)
 
-    def over_heads(self, terms: Tensor) -> Tensor:
-        """[B, K] -> [B], weighted as this update's Bellman errors were, so that each head has the same balance."""
-        return terms.mean(1)
+    def conservative(self, batch: Batch, every: Tensor, values: Tensor, weights: Tensor | float) -> Terms:
+        """CQL's term, from all values [B, K, A] and the logged ones [B, K]. Heads weigh as in the Bellman error."""
+        if not self.settings.alpha:
+            return {}
+        gap = conservative_gap(forbid(every, batch.allowed), values)
+        return {"conservative": self.settings.alpha * (weights * gap).sum(1).mean()}
 
     def bellman(self, batch: Batch, values: Tensor, next_values: Tensor) -> Tensor:
         """Q_i(s, a) [B, K] and Q̄_i(s′, ·) [B, K, A] -> a scalar."""
         raise NotImplementedError
-
-
-ONE_HEAD_DRIVING = dict(QLearning.driving, members=1)
 
 
 class DQNSettings(QSettings):
@@ -157,5 +140,4 @@ class Ensemble(QLearning):
 
 @register("dqn", DQNSettings, "discrete")
 class DQN(Ensemble):
-    driving = dict(ONE_HEAD_DRIVING, alpha=0.0)  # with that term it would be CQL
-    steering = dict(favour_best=True)
+    """An ensemble of one."""

@@ -1,15 +1,13 @@
 """Decision Transformer (Chen et al. 2021): imitate the log, given the return that each action went on to earn."""
 
-from typing import Any, ClassVar
-
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from stitchrl.algos.losses import imitation, masked_mean
+from stitchrl.algos.losses import weighted_sum
 from stitchrl.console import stderr
 from stitchrl.policy.windowed import WindowedActor, WindowedConfig
-from stitchrl.training.method import Fit, Method, Phase, Settings, Terms
-from stitchrl.training.registry import register
+from stitchrl.training.method import MODES, Fit, Method, Phase, Settings, Terms
+from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.replay import Replay
 from stitchrl.training.windows import Window, Windows
 
@@ -23,15 +21,11 @@ class SequenceSettings(Settings):
     clip: PositiveFloat | None = 0.25
 
 
-SEQUENCE_MULTITASK = dict(width=96, heads=3)
-SEQUENCE_PIXELS = dict(steps=6_000, batch_size=24, context=4, layers=2, width=128, heads=2, lr=1e-3)
-
-
 class DTSettings(SequenceSettings, WindowedConfig):
-    pass
+    modes: PositiveInt = MODES
 
 
-@register("dt", DTSettings)
+@register("dt", DTSettings, ANY_ACTIONS)
 class DT(Method):
     paper = dict(
         steps=100_000,
@@ -43,9 +37,8 @@ class DT(Method):
         lr=1e-4,
         schedule="constant",
         warmup=10_000,
+        modes=1,
     )
-    pixels: ClassVar[dict[str, Any] | None] = SEQUENCE_PIXELS
-    multitask: ClassVar[dict[str, Any] | None] = SEQUENCE_MULTITASK
     paper_pixels = dict(layers=6, heads=8, context=30, batch_size=128, lr=6e-4)
     replayable = True
     actor: WindowedActor
@@ -76,4 +69,5 @@ class DT(Method):
 
     def loss(self, window: Window) -> Terms:
         outputs = self.actor(window.to_go, window.observations, window.actions, window.timesteps)
-        return {"action": masked_mean(imitation(outputs, window.actions, window.allowed), window.valid)}
+        costs = self.actor.head.imitate(outputs, window.actions, window.allowed)
+        return {"action": weighted_sum(costs, window.weights)}

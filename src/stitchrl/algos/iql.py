@@ -1,22 +1,23 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine 2022): value only logged actions, and imitate the good ones."""
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from stitchrl.algos.losses import backup, check_same_shape, expectile, imitation, twin_error
+from stitchrl.algos.losses import backup, check_same_shape, expectile, twin_error
 from stitchrl.errors import StitchError
 from stitchrl.nets.critics import QFunction
-from stitchrl.nets.heads import normal_log_density
+from stitchrl.nets.heads import Bounded, normal_log_density
 from stitchrl.nets.mlp import mlp
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.settings import InnerFraction
-from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
-from stitchrl.training.registry import register
+from stitchrl.training.method import MODES, CriticSettings, Handover, Method, Phase, Sync, Terms, frozen_copy
+from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.replay import Batch, Replay
 
 
 class IQLSettings(CriticSettings, DirectConfig):
+    modes: PositiveInt = MODES
     expectile: InnerFraction = 0.7  # τ
     beta: NonNegativeFloat = 3.0
     max_weight: PositiveFloat = 100.0
@@ -28,7 +29,7 @@ def advantage_weighted(costs: Tensor, advantages: Tensor, beta: float, max_weigh
     return ((beta * advantages).exp().clamp(max=max_weight) * costs).mean()
 
 
-@register("iql", IQLSettings)
+@register("iql", IQLSettings, ANY_ACTIONS)
 class IQL(Method):
     paper = dict(
         steps=1_000_000,
@@ -37,9 +38,8 @@ class IQL(Method):
         target_rate=0.005,
         schedule="constant",
         reward_scaling="returns",
+        modes=1,
     )
-    pixels = dict(steps=6_000, batch_size=64)
-    multitask = dict(hidden=(128, 128, 128))
     replayable = True
     settings: IQLSettings
     actor: DirectActor
@@ -48,7 +48,9 @@ class IQL(Method):
         super().__init__(replay, settings)
         sizes = replay.sizes
         self.actor = DirectActor(sizes, settings)
-        self.spread = nn.ParameterDict({} if sizes.discrete else {"log_std": torch.zeros(sizes.actions)})
+        # The paper's actor is a normal one, whose deviations are the same in every state.
+        normal = isinstance(self.actor.head, Bounded)
+        self.spread = nn.ParameterDict({"log_std": torch.zeros(sizes.actions)} if normal else {})
         self.value = mlp(sizes.observations, settings.hidden, 1)
         self.critics = QFunction(sizes.observations, self.actor.head, settings.hidden)
         self.target = frozen_copy(self.critics)
@@ -70,25 +72,23 @@ class IQL(Method):
     def syncs(self) -> list[Sync]:
         return [Sync(self.critics, self.target, self.settings.target_rate)]
 
-    def critic_loss(self, batch: Batch) -> Terms:
+    def critic_loss(self, batch: Batch) -> Handover:
         with torch.no_grad():
             logged = self.target(batch.observations, batch.actions).amin(0)
             targets = backup(batch, self.value(batch.next_observations)[:, 0], self.settings.discount)
         values = self.value(batch.observations)[:, 0]
-        self.advantages = logged - values.detach()  # for this update's actor phase
-        return {
+        terms = {
             "expectile": expectile(values, logged, self.settings.expectile).mean(),
             "bellman": twin_error(self.critics(batch.observations, batch.actions), targets),
             "value": targets.mean(),
         }
+        return Handover(terms, (logged - values.detach(),))
 
-    def actor_loss(self, batch: Batch) -> Terms:
+    def actor_loss(self, batch: Batch, advantages: Tensor) -> Terms:
         outputs = self.actor(batch.observations)
-        if self.replay.sizes.discrete:
-            costs = imitation(outputs, batch.actions, batch.allowed)
-        else:
+        if self.spread:
             log_std = self.spread["log_std"].clamp(-5, 2)
             costs = -normal_log_density((batch.actions - outputs.tanh()) / log_std.exp(), log_std).sum(1)
-        return {
-            "actor": advantage_weighted(costs, self.advantages, self.settings.beta, self.settings.max_weight)
-        }
+        else:
+            costs = self.actor.head.imitate(outputs, batch.actions, batch.allowed)
+        return {"actor": advantage_weighted(costs, advantages, self.settings.beta, self.settings.max_weight)}

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from stitchrl.nets.heads import Bounded, Categorical
 from stitchrl.nets.heads import taken as taken
-from stitchrl.training.distributed import process_group
 from stitchrl.training.replay import Batch
 
+MOST_FAVOUR = 10.0
+
 Penalty = Callable[[Tensor, Tensor], Tensor]
+Pooling = Callable[[Tensor], Tensor]  # a statistic of this batch -> that of every process's
 
 
 def check_same_shape(first: Tensor, second: Tensor) -> None:
@@ -46,9 +48,18 @@ def imitation(outputs: Tensor, actions: Tensor, allowed: Tensor | None) -> Tenso
     return head(outputs.shape[-1]).imitate(outputs, actions, allowed)
 
 
-def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
-    check_same_shape(values, valid)
-    return (values * valid).sum() / process_group().mean(valid.sum(dtype=values.dtype)).clamp(min=1e-6)
+def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
+    check_same_shape(values, weights)
+    return (values * weights).sum()
+
+
+@torch.no_grad()
+def favour(advantages: Tensor, weights: Tensor, focus: float, pool: Pooling) -> Tensor:
+    """exp(focus · z) of the standardised advantages [...], capped, with a mean of 1 under the steps' `weights`."""
+    centred = advantages - pool(weighted_sum(advantages, weights))
+    deviations = centred / pool(weighted_sum(centred.square(), weights)).sqrt().clamp(min=1e-6)
+    shares = (focus * deviations).exp().clamp(max=MOST_FAVOUR)
+    return shares / pool(weighted_sum(shares, weights))
 
 
 def backup(batch: Batch, next_values: Tensor, discount: float) -> Tensor:

@@ -51,7 +51,6 @@ class QDT(DT):
         critic_alpha=5.0,
         critic_samples=10,
     )
-    pixels = multitask = None
     settings: QDTSettings
 
     def prepare(self, fit: Fit) -> None:

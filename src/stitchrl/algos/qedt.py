@@ -1,16 +1,19 @@
-"""Q-guided Elastic Decision Transformer, our own: EDT, whose actions also climb an AEM-style critic.
+"""Q-guided Elastic Decision Transformer, our own: EDT, whose actions also maximise an AEM-style critic's value.
 
 Imitation alone can at best join the log's good pieces. The critic, which `aac` trains first, leads past them.
 """
 
-from pydantic import PositiveFloat, PositiveInt
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from stitchrl.algos.aac import AAC, AACSettings, GuidanceConfig, guided, in_reward_units, values_of
-from stitchrl.algos.edt import EDT, EDTSettings
+from stitchrl.algos.aac import AAC, AACSettings, GuidanceConfig, guided, judge, values_of
+from stitchrl.algos.edt import EDTSettings, ElasticMethod
 from stitchrl.settings import Fraction, Widths
+from stitchrl.training.distributed import process_group
 from stitchrl.training.method import Fit, Terms
-from stitchrl.training.registry import register
+from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.windows import Window
 
 
@@ -19,13 +22,16 @@ class QEDTSettings(EDTSettings, GuidanceConfig):
     critic_steps: PositiveInt | None = None  # by default, four times `steps`
     critic_hidden: Widths = (128, 128)
     critic_lr: PositiveFloat = 1e-3
-    critic_discount: Fraction = 0.99
+    critic_discount: Fraction = 0.99  # or `discount`, where that is given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_discount_for_both(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"critic_discount": given["discount"]} | given if "discount" in given else given
 
 
-@register("qedt", QEDTSettings)
-class QEDT(EDT):
-    paper = {}
-    pixels = multitask = None
+@register("qedt", QEDTSettings, ANY_ACTIONS)
+class QEDT(ElasticMethod):
     settings: QEDTSettings
 
     def prepare(self, fit: Fit) -> None:
@@ -36,13 +42,14 @@ class QEDT(EDT):
             lr=settings.critic_lr,
             discount=settings.critic_discount,
             schedule=settings.schedule,
+            modes=settings.modes,
         )
         shared = settings.model_dump(include=set(GuidanceConfig.model_fields))
         guide = AAC(self.replay.with_unit_rewards()[0], AACSettings.model_validate(own | shared))
         fit("critic", guide)
         self.critic = guide.critic.requires_grad_(False)
 
-    def action_terms(self, outputs: Tensor, window: Window) -> Terms:
-        values = in_reward_units(self.critic.expected(window.observations, outputs, window.allowed))
+    def action_terms(self, outputs: Tensor, costs: Tensor, window: Window) -> Terms:
         logged = values_of(self.critic, window.observations, window.actions)
-        return guided(values, logged, self.imitation_costs(outputs, window), window.valid, self.settings)
+        own, advantages = judge(self.critic, window, outputs, logged, self.settings.pessimism)
+        return guided(own, advantages, costs, window.weights, self.settings, process_group().mean)

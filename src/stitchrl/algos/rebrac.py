@@ -5,6 +5,7 @@ from torch import Tensor
 
 from stitchrl.algos.losses import squared
 from stitchrl.algos.td3bc import TD3, TD3Settings, relative_value
+from stitchrl.training.distributed import process_group
 from stitchrl.training.method import Terms
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch
@@ -24,6 +25,7 @@ class ReBRAC(TD3):
         target_rate=0.005,
         schedule="constant",
         reward_scaling="none",
+        modes=1,
     )
     settings: ReBRACSettings
 
@@ -33,8 +35,10 @@ class ReBRAC(TD3):
         return super().next_value(batch, next_actions) - self.settings.critic_penalty * distance * logged
 
     def actor_loss(self, batch: Batch) -> Terms:
-        actions = self.actor(batch.observations).tanh()
+        values, imitation = self.actor_terms(batch)
         return {
-            "actor": -relative_value(self.critics(batch.observations, actions).amin(0)),
-            "imitation": self.settings.actor_penalty * squared(actions, batch.actions).sum(1).mean(),
+            "actor": -relative_value(values.amin(0), process_group().mean),
+            "imitation": self.settings.actor_penalty
+            * self.replay.sizes.actions
+            * imitation,  # a sum over columns
         }

@@ -6,8 +6,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from stitchrl.algos.cql import CQL, CQLSettings
+from stitchrl.algos.cql import CQL, CQLSettings, conservative
 from stitchrl.algos.losses import backup, twin_error
+from stitchrl.algos.sac import SAC
 from stitchrl.training.method import Terms
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch
@@ -21,16 +22,20 @@ class S4RLSettings(CQLSettings):
 
 
 @register("s4rl", S4RLSettings, "continuous")
-class S4RL(CQL):
+class S4RL(SAC):
+    paper = CQL.paper
     settings: S4RLSettings
 
-    def bellman(self, batch: Batch, values: Tensor) -> Terms:
-        """Q and its target are each averaged over the copies. The clean `values` serve CQL's gap alone."""
-        copies = self.settings.copies
+    def critic_loss(self, batch: Batch) -> Terms:
+        """Q and its target are each averaged over the copies. CQL's term sees the clean states."""
+        copies, (_, term) = self.settings.copies, conservative(self, batch, self.settings)
         values = self.critics(self.augment(batch.observations), batch.actions.repeat(copies, 1))
         next_values = self.next_value(self.augment(batch.next_observations))
         targets = backup(batch, next_values.view(copies, -1).mean(0), self.settings.discount)
-        return {"bellman": twin_error(values.view(2, copies, -1).mean(1), targets), "value": targets.mean()}
+        return {
+            "bellman": twin_error(values.view(2, copies, -1).mean(1), targets),
+            "value": targets.mean(),
+        } | term
 
     def augment(self, observations: Tensor) -> Tensor:
         """[B, D] -> [copies·B, D]."""

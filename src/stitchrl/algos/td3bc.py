@@ -4,25 +4,29 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from stitchrl.algos.losses import backup, squared, twin_error
+from stitchrl.algos.losses import Pooling, backup, favour, twin_error
 from stitchrl.nets.critics import QFunction
+from stitchrl.nets.heads import Mixture
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.training.distributed import process_group
-from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
+from stitchrl.training.method import MODES, CriticSettings, Method, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay
 
+MODE_FOCUS = 2.0  # as AAC's `focus`
+
 
 class TD3Settings(CriticSettings, DirectConfig):
+    modes: PositiveInt = MODES
     layer_norm: bool = True  # in the critics
     target_noise: NonNegativeFloat = 0.2
     noise_clip: NonNegativeFloat = 0.5
     delay: PositiveInt = 2  # critic updates for each update of the actor and the targets
 
 
-def relative_value(values: Tensor) -> Tensor:
+def relative_value(values: Tensor, pool: Pooling) -> Tensor:
     """Mean Q over mean |Q|, which frees the balance with imitation from the rewards' scale."""
-    return values.mean() / process_group().mean(values.detach().abs().mean()).clamp(min=1e-6)
+    return values.mean() / pool(values.detach().abs().mean()).clamp(min=1e-6)
 
 
 def smoothed(actions: Tensor, noise: float, clip: float) -> Tensor:
@@ -61,7 +65,7 @@ class TD3(Method):
     def critic_loss(self, batch: Batch) -> Terms:
         settings = self.settings
         with torch.no_grad():
-            next_actions = self.target_actor(batch.next_observations).tanh()
+            next_actions = self.actor.head.choose(self.target_actor(batch.next_observations))
             next_actions = smoothed(next_actions, settings.target_noise, settings.noise_clip)
             targets = backup(batch, self.next_value(batch, next_actions), settings.discount)
         values = self.critics(batch.observations, batch.actions)
@@ -69,6 +73,18 @@ class TD3(Method):
 
     def next_value(self, batch: Batch, next_actions: Tensor) -> Tensor:
         return self.target(batch.next_observations, next_actions).amin(0)
+
+    def actor_terms(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The values [2, B] of the actor's actions in the logged ones' modes, and its mean cost of imitation."""
+        head, outputs = self.actor.head, self.actor(batch.observations)
+        values = self.critics.expected(batch.observations, outputs, near=batch.actions)
+        costs = head.imitate(outputs, batch.actions)
+        if isinstance(head, Mixture):  # no slope leads from one mode to a better one, so their weights must
+            with torch.no_grad():
+                gains = (values - self.critics.expected(batch.observations, outputs)).mean(0)
+            shares = favour(gains, torch.full_like(gains, 1 / len(gains)), MODE_FOCUS, process_group().mean)
+            costs = costs + (shares - 1) * head.choice_cost(outputs, batch.actions)
+        return values, costs.mean()
 
     def actor_loss(self, batch: Batch) -> Terms:
         raise NotImplementedError
@@ -88,12 +104,13 @@ class TD3BC(TD3):
         schedule="constant",
         layer_norm=False,
         reward_scaling="none",
+        modes=1,
     )
     settings: TD3BCSettings
 
     def actor_loss(self, batch: Batch) -> Terms:
-        actions = self.actor(batch.observations).tanh()
+        values, imitation = self.actor_terms(batch)
         return {
-            "actor": -self.settings.alpha * relative_value(self.critics(batch.observations, actions)[0]),
-            "imitation": squared(actions, batch.actions).mean(),
+            "actor": -self.settings.alpha * relative_value(values[0], process_group().mean),
+            "imitation": imitation,
         }

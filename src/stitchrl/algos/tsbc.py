@@ -247,6 +247,7 @@ class TSBC(BC):
     paper = dict(
         steps=1_000_000,
         schedule="constant",
+        modes=1,
         passes=5,
         neighbours=64,
         model_steps=400_000,
@@ -257,7 +258,6 @@ class TSBC(BC):
         reward_hidden=(512, 512),
         reward_model="wgan",
     )
-    pixels = None
     settings: TSBCSettings
 
     def prepare(self, fit: Fit) -> None:

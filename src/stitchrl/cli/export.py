@@ -15,10 +15,11 @@ def export(
     Args:
         run: A run's folder, or a policy file.
         out: The file to write.
-        masks: Whether the graph takes action masks. By default, if the run's log had them.
+        masks: Whether the graph takes action masks. By default, if the policy's log had them.
         task: The task to export, of a multi-task run.
         settings: An acting setting as KEY=VALUE, such as history=5. May be repeated.
     """
+    from stitchrl.console import show
     from stitchrl.exporting.export import export
 
-    print(export(run, out, masks=masks, task=task, **keywords(settings, export)))
+    show(export(run, out, masks=masks, task=task, **keywords(settings, export)))

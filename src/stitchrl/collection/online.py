@@ -79,7 +79,7 @@ class OnlineLearner(Learner):
 
     def policy(self) -> Policy:
         algo, updates = "sac" if isinstance(self.method, SAC) else "dqn", int(self.updates)
-        origin = Provenance(algo=algo, steps=updates, planned_steps=updates, logged_return=np.nan)
+        origin = Provenance(algo=algo, steps=updates, planned_steps=updates, logged_return=None)
         return Policy(self.history.task, self.replay.scaling, self.method.actor, origin)
 
     def sample(self) -> Any:

@@ -35,7 +35,7 @@ class Evaluation:
     interval: tuple[float, float] | None  # 95%, of the mean over episodes; None for a single episode
     normalized_score: float | None  # 0 is a random policy and 100 an expert; None without reference returns
     normalized_interval: tuple[float, float] | None
-    logged_return: float  # the training log's mean
+    logged_return: float | None  # the training log's mean; None for shuffled transitions
     env: str | None
     returns: list[float] = field(repr=False)
     lengths: list[int] = field(repr=False)
@@ -53,10 +53,9 @@ class Evaluation:
             return f"{name:<20}{mean:.5g}{spread}"
 
         lines = [f"{len(self.returns)} episodes" + (f" of {self.env}" if self.env else "")]
-        lines += [
-            line("Mean return", self.mean_return, self.interval),
-            line("The log's", self.logged_return, None),
-        ]
+        lines.append(line("Mean return", self.mean_return, self.interval))
+        if self.logged_return is not None:
+            lines.append(line("The log's", self.logged_return, None))
         if self.normalized_score is not None:
             lines.append(line("Normalised score", self.normalized_score, self.normalized_interval))
         lines += [line(LABELS[name], *metric) for name, metric in self.driving.items()]

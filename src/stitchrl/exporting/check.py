@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitchrl.errors import StitchError
-from stitchrl.exporting.graph import MEMORY, NEXT
+from stitchrl.exporting.graph import MEMORY, NEXT, action_outputs
 from stitchrl.policy.policy import Policy
-from stitchrl.spaces import DiscreteActions
+from stitchrl.spaces import ContinuousActions, DiscreteActions
 
 BATCHES = (1, 7)
 TOLERANCE = 1e-3  # of a continuous action's range
-MOST_TIES = 0.01  # rounding may break a near tie between two actions, or two histories, the other way
+MOST_TIES = 0.01  # rounding may break a near tie between two actions, modes or histories, the other way
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _compare(policy: Policy, runner: Runner, batch: int) -> NDArray[np.bool_]:
     for step in range(40 + 3 * context):
         seen, reset = _plausible(policy, random, batch), step % (2 * context + 9) == np.arange(batch)
         rewards = random.normal(size=batch) / policy.scaling.reward_gain.item()
-        masks = None
+        masks: Any = True if policy.origin.masked else None
         if "masks" in runner.inputs:
             masks = random.random((batch, space.size)) < 0.7
             masks[np.arange(batch), random.integers(space.size, size=batch)] = True
@@ -84,16 +84,24 @@ def _compare(policy: Policy, runner: Runner, batch: int) -> NDArray[np.bool_]:
             noise=noise.random((batch, policy.actor.noise_size), dtype=np.float32),  # as the agent draws it
             executed=executed,
             overridden=overridden,
-            **({} if masks is None else {"masks": masks}),
+            masks=masks,
         )
-        if isinstance(space, DiscreteActions):
-            alike = outputs["actions"] == expected
-        else:
-            slack = TOLERANCE * np.subtract(space.high, space.low) + 2 * np.abs(np.spacing(expected))
-            alike = (np.abs(outputs["actions"] - expected) <= slack).all(1)
+        answers = expected.values() if isinstance(expected, dict) else [expected]
+        parts = zip(action_outputs(space).items(), answers, strict=True)
+        alike = np.all([_alike(own, outputs[name], answer) for (name, own), answer in parts], 0)
         same.append(alike & outputs["valid"])
         executed, overridden = space.encode(expected), ~alike  # so that one broken tie does not spread
     return np.concatenate(same)
+
+
+def _alike(
+    space: ContinuousActions | DiscreteActions, given: NDArray[Any], expected: NDArray[Any]
+) -> NDArray[Any]:
+    if isinstance(space, DiscreteActions):
+        return given == expected
+    given, expected = given.reshape(-1, space.size), expected.reshape(-1, space.size)
+    slack = TOLERANCE * np.subtract(space.high, space.low) + 2 * np.abs(np.spacing(expected))
+    return (np.abs(given - expected) <= slack).all(1)
 
 
 def _plausible(policy: Policy, random: np.random.Generator, batch: int) -> NDArray[Any]:

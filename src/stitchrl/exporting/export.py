@@ -16,12 +16,11 @@ import torch
 
 from stitchrl.errors import StitchError, require
 from stitchrl.exporting.check import Agreement, check
-from stitchrl.exporting.graph import MEMORY, NEXT, Graph
-from stitchrl.files import atomic
-from stitchrl.outputs import output_file
+from stitchrl.exporting.graph import MEMORY, NEXT, Graph, action_outputs
+from stitchrl.outputs import Output
 from stitchrl.policy.policy import Policy, load_policy
 from stitchrl.runs.logs import LogRecord
-from stitchrl.spaces import DiscreteActions
+from stitchrl.spaces import ContinuousActions, DiscreteActions
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -29,6 +28,16 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1  # of the inputs, outputs and metadata
 OPSET = 20
 LARGEST_FILE = 2**31  # bytes that Protocol Buffers can hold
+
+
+def _has_our_metadata(path: Path) -> bool:
+    import onnx
+
+    keys = {entry.key for entry in onnx.load(path, load_external_data=False).metadata_props}
+    return keys >= {"stitchrl", "action_kind"}
+
+
+ONNX_FILE = Output("an exported policy", _has_our_metadata, (".onnx",))
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ def export(
     Args:
         policy: A policy, or a run's folder.
         out: The file to write.
-        masks: Whether the graph takes action masks. By default, if the run's log had them.
+        masks: Whether the graph takes action masks. By default, if the policy's log had them.
         task: The task to export, of a multi-task run.
         settings: Acting settings, as in `Policy.adjust`. They are fixed in the file.
     """
@@ -66,23 +75,27 @@ def export(
         require(module, "onnx")
     if not isinstance(policy, Policy):
         run, policy = policy, load_policy(policy, task)
-        if masks is None and (log := LogRecord.beside(run, task)):
+        if masks is None and (log := LogRecord.beside(run, task)):  # older policies do not say
             masks = log.masked
-    policy, path = policy.adjust(**settings).to("cpu"), output_file(out, ".onnx")
+    masks = policy.origin.masked if masks is None else masks
+    policy, path = policy.adjust(**settings).to("cpu"), ONNX_FILE.check(out)
     if masks and not isinstance(policy.task.actions, DiscreteActions):
-        raise StitchError("Action masks are for discrete actions, and this policy's are continuous.")
+        raise StitchError(
+            f"Action masks are for discrete actions, and this policy's are {policy.task.actions.kind}."
+        )
     if sum(weight.nbytes for weight in policy.weights().state_dict().values()) >= LARGEST_FILE:
         raise StitchError("This policy is over 2 GB, which one ONNX file cannot hold.")
 
     program = _trace(Graph(policy, bool(masks)))
     graph = program.model.graph
     _drop_unused_inputs(program.model)
-    if isinstance(policy.task.actions, DiscreteActions):
-        _answer_with_labels(graph, policy.task.actions)
+    for place, space in enumerate(action_outputs(policy.task.actions).values()):
+        if isinstance(space, DiscreteActions):
+            _answer_with_labels(graph, place, space)
     program.model.metadata_props.update(_metadata(policy))
     for node in graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    with atomic(path) as partial:
+    with ONNX_FILE.writing(path) as partial:
         partial.write_bytes(program.model_proto.SerializeToString())
         agreement = check(policy, partial)
     inputs, outputs = (tuple(str(value.name) for value in side) for side in (graph.inputs, graph.outputs))
@@ -159,7 +172,7 @@ def _sources(values: list[ir.Value]) -> set[str]:
     return {str(value.name) for value in reached if value.is_graph_input()}
 
 
-def _answer_with_labels(graph: ir.Graph, actions: DiscreteActions) -> None:
+def _answer_with_labels(graph: ir.Graph, place: int, actions: DiscreteActions) -> None:
     """The graph looks the labels up itself, because PyTorch has no tensors of text."""
     import onnx_ir as ir
 
@@ -167,12 +180,12 @@ def _answer_with_labels(graph: ir.Graph, actions: DiscreteActions) -> None:
     table = (
         ir.StringTensor(np.char.encode(labels, "utf-8")) if labels.dtype.kind == "U" else ir.tensor(labels)
     )
-    indices = graph.outputs[0]
-    indices.name = "action_indices"
+    indices = graph.outputs[place]
+    name, indices.name = indices.name, f"indices.{indices.name}"
     constant = ir.node("Constant", [], {"value": table})
-    answer = ir.Value(name="actions", type=ir.TensorType(table.dtype), shape=indices.shape)
+    answer = ir.Value(name=name, type=ir.TensorType(table.dtype), shape=indices.shape)
     graph.extend([constant, ir.node("Gather", [constant.outputs[0], indices], outputs=[answer])])
-    graph.outputs[0] = answer
+    graph.outputs[place] = answer
 
 
 def _metadata(policy: Policy) -> dict[str, str]:
@@ -182,13 +195,26 @@ def _metadata(policy: Policy) -> dict[str, str]:
         "stitchrl": version("stitchrl"),
         "algo": policy.origin.algo,
         "steps": policy.origin.steps,
-        "settings": policy.actor.config.model_dump(mode="json"),
+        "settings": _without_paths(policy.actor.config.model_dump(mode="json")),
         "observations": [] if task.has_images else task.observations.names,
         "action_kind": actions.kind,
         "task": task.model_dump(mode="json"),
     }
-    if isinstance(actions, DiscreteActions):
-        facts["labels"] = actions.labels
+    if environment := facts["task"]["environment"]:
+        environment["kwargs"] = _without_paths(environment["kwargs"])
+    if actions.kind == "mixed":
+        facts["parts"] = {part.name: _action_facts(part.space) for part in actions.parts}
     else:
-        facts |= {"actions": actions.names, "action_low": actions.low, "action_high": actions.high}
+        facts |= _action_facts(actions)
     return {name: json.dumps(fact) for name, fact in facts.items()}
+
+
+def _action_facts(space: ContinuousActions | DiscreteActions) -> dict[str, Any]:
+    if isinstance(space, DiscreteActions):
+        return {"labels": space.labels}
+    return {"actions": space.names, "action_low": space.low, "action_high": space.high}
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """A pretrained model's folder, or a simulator's file, would tell of the machine that trained the policy."""
+    return {key: value for key, value in settings.items() if not {"/", "\\"} & set(repr(value))}

@@ -10,8 +10,16 @@ from torch.overrides import TorchFunctionMode
 from stitchrl.policy.actor import Memory, Step
 from stitchrl.policy.decision import Inputs, conditions, decide, initial_state
 from stitchrl.policy.policy import Policy
+from stitchrl.spaces import Actions, ContinuousActions, DiscreteActions
 
 MEMORY, NEXT = "memory.", "next."  # the output "next.memory.time" is the next call's "memory.time"
+
+
+def action_outputs(space: Actions) -> dict[str, ContinuousActions | DiscreteActions]:
+    """The graph's first outputs, with what each holds."""
+    if space.kind == "mixed":
+        return {f"actions.{part.name}": part.space for part in space.parts}
+    return {"actions": space}
 
 
 class Graph(nn.Module):
@@ -60,8 +68,21 @@ class Graph(nn.Module):
         notes = {name: memory[name] for name in memory if name == "length" or name not in carried}
         if "disagreement" in memory and (limit := actor.config.disagreement_limit) is not None:
             notes["unfamiliar"] = memory["disagreement"] > limit
-        answer = {"actions": actions, "valid": torch.stack(met).all(0)}
+        answer = {**self._by_name(actions), "valid": torch.stack(met).all(0)}
         return answer | notes | {NEXT + MEMORY + name: tensor for name, tensor in ours.items()}
+
+    def _by_name(self, actions: Tensor) -> dict[str, Tensor]:
+        """As the space decodes them, but with indices for labels."""
+        if (space := self.scaling.task.actions).kind != "mixed":
+            return {"actions": actions}
+        return {
+            name: actions[:, place.start].long()
+            if own.kind == "discrete"
+            else actions[:, place].reshape(-1, *part.shape)
+            for (name, own), part, place in zip(
+                action_outputs(space).items(), space.parts, space.places, strict=True
+            )
+        }
 
     def forward(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         return [tensor.clone() for tensor in self.decide(inputs).values()]  # each output needs its own name

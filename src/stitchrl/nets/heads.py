@@ -19,6 +19,7 @@ class Head:
     outputs: int  # that the network must give
     features: int  # of an embedded action: its numbers, then each label one-hot
     numbers: int  # continuous columns
+    modes = 1
 
     def blank(self, *shape: int) -> Tensor:
         """Zeros in the form of actions."""
@@ -281,6 +282,11 @@ class Mixture(Head):
         modes, logits = self._split(outputs)
         costs = self.mode.imitate(modes, actions[..., None, :]) - CHOICE_WEIGHT * logits.log_softmax(-1)
         return (self._shares(modes, logits, actions) * costs).sum(-1)
+
+    def choice_cost(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        """The part of `imitate` that trains the modes' weights."""
+        modes, logits = self._split(outputs)
+        return -CHOICE_WEIGHT * (self._shares(modes, logits, actions) * logits.log_softmax(-1)).sum(-1)
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         blocks = outputs.unflatten(-1, (self.modes, -1))

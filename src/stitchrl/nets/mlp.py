@@ -1,10 +1,13 @@
 """Multilayer perceptrons, alone or as an ensemble that runs in one batched product."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+
+from stitchrl.settings import check_weights
 
 
 class StackedLinear(nn.Module):
@@ -28,6 +31,7 @@ def mlp(
     def linear(fan_in: int, fan_out: int) -> nn.Module:
         return nn.Linear(fan_in, fan_out) if members is None else StackedLinear(members, fan_in, fan_out)
 
+    check_weights((members or 1) * sum(map(math.prod, pairwise([inputs, *hidden, outputs]))))
     layers: list[nn.Module] = []
     for fan_in, fan_out in pairwise([inputs, *hidden]):
         layers.append(linear(fan_in, fan_out))

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from stitchrl.device import has_bfloat16
 from stitchrl.nets.dropout import Dropout
 from stitchrl.nets.heads import Head
-from stitchrl.nets.linear import Linear
-from stitchrl.settings import Config
+from stitchrl.nets.kernels import Linear
+from stitchrl.settings import Config, check_weights
 
 MAX_TIMESTEPS = 4096  # later steps of an episode share the last embedding
 
@@ -83,6 +83,7 @@ class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig, observations: int, head: Head, horizon: int) -> None:
         super().__init__()
         width = config.width
+        check_weights(12 * config.layers * width**2)
         self.context = min(config.context, horizon)  # longer windows were never trained
         self.mixed_precision = config.mixed_precision
         self.observation = nn.Linear(observations, width)

@@ -1,8 +1,8 @@
 """An actor is the network side of a policy: a function of one step's inputs and its own memory."""
 
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from stitchrl.errors import StitchError
@@ -25,11 +25,8 @@ class Sizes(Config):
         return make_head(self.label_counts or [0] * self.actions, modes)
 
 
-Modes = Annotated[int, Field(ge=1, le=256)]
-
-
 class HeadConfig(Config):
-    modes: Modes = 1  # of numbers and mixed actions. At 1, the policy learns their average
+    modes: PositiveInt = 1  # of numbers and mixed actions. At 1, the policy learns their average
     # Draw a discrete action from this share of the likeliest. At 0, take the best.
     top_actions: Fraction = 0.0
 

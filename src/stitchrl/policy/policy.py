@@ -31,7 +31,7 @@ class Provenance(Record):
     algo: str
     steps: int  # updates made
     planned_steps: int
-    logged_return: float  # the mean over the training log's episodes
+    logged_return: float | None  # the mean over the training log's episodes. Shuffled transitions have none
     episode_marks: str | None = None  # tells which episodes it trained on. It is not exported
     masked: bool = False  # the log had action masks, so acting needs them
 

@@ -27,6 +27,7 @@ class Scaling(nn.Module):
         super().__init__()
         if task.has_images and not vision:
             raise StitchError("This learner takes vectors of features, and these observations are images.")
+        self.task = task
         self.vision = Vision(task.observations.shape, vision) if vision else None
         self.reward_clip = vision.reward_clip if vision else None
         if not vision:
@@ -37,7 +38,6 @@ class Scaling(nn.Module):
             self.register_buffer(name, torch.tensor(bounds), persistent=False)
         table = torch.tensor(combinations, dtype=torch.float32) if len(combinations) else None
         self.register_buffer("combinations", table, persistent=False)
-        self.actions_kind = task.actions.kind
 
     def fit(self, observations: NDArray[Any], reward_size: float) -> None:
         self.reward_gain.fill_(1 / (reward_size or 1))
@@ -65,7 +65,7 @@ class Scaling(nn.Module):
         """Encoded as in a dataset -> as an actor's head has them."""
         if self.combinations is not None:  # one that the log lacks counts as the nearest
             return (actions[:, None] == self.combinations).float().sum(2).argmax(1)
-        if self.actions_kind == "discrete":
+        if self.task.actions.kind == "discrete":
             return actions
         span = self.action_high - self.action_low
         return torch.where(span > 0, 2 * (actions - self.action_low) / span - 1, 0)
@@ -73,6 +73,6 @@ class Scaling(nn.Module):
     def unscale_actions(self, actions: Tensor) -> Tensor:
         if self.combinations is not None:
             return self.combinations[actions]
-        if self.actions_kind == "discrete":
+        if self.task.actions.kind == "discrete":
             return actions
         return torch.lerp(self.action_low, self.action_high, (actions + 1) / 2)

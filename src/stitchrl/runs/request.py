@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stitchrl.catalogue import Algorithm, choose
 from stitchrl.data.dataset import Dataset
 from stitchrl.training.method import Settings
-from stitchrl.training.registry import Algorithm, choose
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,6 @@ class Request:
         if self.steps is not None:
             settings["steps"] = self.steps
         algorithm = choose(algo, logs, self.preset)
-        resolved = algorithm.resolve(self.preset, settings, [data.task for data in logs])
+        resolved = algorithm.resolve(self.preset, settings, logs)
         # A run records its whole batch, so that any number of processes can resume it.
         return algorithm, resolved.model_copy(update={"batch_size": processes * resolved.batch_size})

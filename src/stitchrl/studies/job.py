@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from pydantic import ValidationError
 from rich.text import Text
 
+from stitchrl.catalogue import Algorithm
 from stitchrl.console import stderr
 from stitchrl.data.audit.audit import check
 from stitchrl.envs.simulators import register
@@ -28,7 +29,6 @@ from stitchrl.spaces import Record
 from stitchrl.studies.code import digest, package_digest
 from stitchrl.studies.logs import StudyLog, Tasks
 from stitchrl.studies.scoring import Score, Scoring
-from stitchrl.training.registry import Algorithm
 
 NOTES = "study"  # the folder, inside a run's, for what a study adds
 _PROGRESS = Path(NOTES, "clock.json")

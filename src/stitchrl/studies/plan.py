@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stitchrl.catalogue import Algorithm, choose
 from stitchrl.device import seeded
 from stitchrl.errors import StitchError, choices
 from stitchrl.evaluation.aggregate import normalised
@@ -27,7 +28,6 @@ from stitchrl.studies.spec import (
     read_spec,
 )
 from stitchrl.training.method import Settings
-from stitchrl.training.registry import Algorithm, choose
 from stitchrl.training.trainer import Trainer
 
 RUNS = "runs"
@@ -98,7 +98,7 @@ class StudyPlan:
         given = _for_log(training.settings, name, spec)
         variants = {row: _for_log(acting, name, spec) for row, acting in training.variants.items()}
         algorithm = choose(method.algo, logs, method.preset)
-        settings = algorithm.resolve(method.preset, self._anchored(given), [data.task for data in logs])
+        settings = algorithm.resolve(method.preset, self._anchored(given), logs)
         with error_context("variants"):
             _check_acting(algorithm, settings, tasks, list(variants.values()))
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -16,6 +16,7 @@ from stitchrl.settings import Config, Fraction, Widths
 from stitchrl.training.replay import Replay
 
 Schedule = Literal["cosine", "constant"]
+MODES = 5  # the default of every method that imitates numbers. The papers have 1
 
 
 class Settings(Config):
@@ -64,11 +65,22 @@ def stage_target_rate(steps: int) -> float:
 Terms = dict[str, Tensor]
 
 
+class Handover(NamedTuple):
+    """What a loss returns when this update's later phases need its `results`, which follow their batch."""
+
+    terms: Terms
+    results: tuple[Any, ...] = ()
+
+    @staticmethod
+    def of(returned: Terms | Handover) -> Handover:
+        return returned if isinstance(returned, Handover) else Handover(returned)
+
+
 @dataclass(frozen=True)
 class Phase:
     """One optimiser step. The loop logs every term of `loss`, and minimises the sum of those with a gradient."""
 
-    loss: Callable[[Any], Terms]
+    loss: Callable[..., Terms | Handover]
     trains: list[nn.Module]
     lr: float | None = None  # by default, the settings'
     schedule: Schedule | None = None  # likewise
@@ -119,11 +131,6 @@ class Method(Learner):
     """A learner whose `actor` becomes the policy."""
 
     paper: ClassVar[Mapping[str, Any]] = {}  # the published settings
-    # Changes to the defaults for these kinds of log. None where the method cannot learn from them.
-    pixels: ClassVar[Mapping[str, Any] | None] = None
-    multitask: ClassVar[Mapping[str, Any] | None] = None
-    driving: ClassVar[Mapping[str, Any]] = {}  # changes for a driving log
-    steering: ClassVar[Mapping[str, Any]] = {}  # changes to `driving` where the actions are the controls
     paper_pixels: ClassVar[Mapping[str, Any]] = {}  # changes to `paper` for images
     looks_ahead: ClassVar[bool] = True  # reads a transition's next observation
     actor: Actor

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stitchrl.training.method import Learner, Phase, Settings, Sync, Terms
+from stitchrl.training.method import Handover, Learner, Phase, Settings, Sync
 
 
 class MultiTask(Learner):
@@ -38,9 +38,11 @@ class MultiTask(Learner):
 
 
 def _joined(phases: Sequence[Phase]) -> Phase:
-    def loss(batches: list[Any]) -> Terms:
-        terms = [phase.loss(batch) for phase, batch in zip(phases, batches, strict=True)]
-        return {name: torch.stack([task[name] for task in terms]).mean() for name in terms[0]}
+    def loss(batches: list[Any], *handed: Sequence[Any]) -> Handover:
+        each = zip(phases, batches, *handed, strict=True)
+        terms, results = zip(*(Handover.of(phase.loss(*given)) for phase, *given in each), strict=True)
+        means = {name: torch.stack([task[name] for task in terms]).mean() for name in terms[0]}
+        return Handover(means, tuple(zip(*results, strict=True)))
 
     # One list, which gives a shared weight once.
     return replace(

@@ -16,7 +16,7 @@ from stitchrl.nets.augment import augment
 from stitchrl.policy.vision import VisionConfig
 from stitchrl.training.method import Learner, Method, Phase, Sync
 from stitchrl.training.replay import Batch
-from stitchrl.training.windows import Window
+from stitchrl.training.windows import Window, even_weights
 
 PREFETCH = 4  # batches whose frames are being read while an update runs
 
@@ -52,7 +52,9 @@ class FromPixels(Learner):
             return batch._replace(observations=features[0], next_observations=features[1])
         followed = batch.valid.roll(-1, 1)
         followed[:, -1] = False
-        return batch._replace(observations=features[0], next_observations=features[1], followed=followed)
+        return batch._replace(
+            observations=features[0], next_observations=features[1], next_weights=even_weights(followed)
+        )
 
     def fetch(self) -> tuple[Batch | Window, Tensor]:
         """The next batch, with its frames as in `read`."""
@@ -98,8 +100,8 @@ class FromPixels(Learner):
         first, *later = self.method.phases()
 
         def detached(phase: Phase) -> Phase:
-            def loss(batch: Any) -> dict[str, Tensor]:
-                return phase.loss(batch._replace(observations=batch.observations.detach()))
+            def loss(batch: Any, *handed: Any) -> Any:
+                return phase.loss(batch._replace(observations=batch.observations.detach()), *handed)
 
             return replace(phase, loss=loss)
 

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from stitchrl.data.dataset import Dataset
 from stitchrl.device import fast_products
+from stitchrl.errors import StitchError
 from stitchrl.nets.gpt2 import load_gpt2
 from stitchrl.nets.transformer import Transformer
 from stitchrl.policy.multitask import MultiTaskPolicy
@@ -19,15 +21,18 @@ from stitchrl.policy.vision import VisionConfig
 from stitchrl.spaces import Task
 from stitchrl.training.method import Learner, Method, Settings
 from stitchrl.training.multitask import MultiTask, share
+from stitchrl.training.outliers import without_outliers
 from stitchrl.training.pixels import FromPixels
-from stitchrl.training.registry import Algorithm
+from stitchrl.training.registry import Registration
 from stitchrl.training.replay import Replay
+
+MOST_COMBINATIONS = 4096  # of several discrete columns, for a method that values each one
 
 
 class Trainer:
     def __init__(
         self,
-        algorithm: Algorithm,
+        algorithm: Registration,
         settings: Settings,
         logs: Mapping[str | None, Dataset],
         device: torch.device,
@@ -55,11 +60,14 @@ class Trainer:
         policies = {}
         for (name, data), method, learner in zip(self.logs.items(), self.methods, self.learners, strict=True):
             method.calibrate(learner.observe)
-            logged = float(data.returns.mean())
             origin = Provenance(
-                algo=self.algo, steps=step, planned_steps=self.settings.steps, logged_return=logged
+                algo=self.algo,
+                steps=step,
+                planned_steps=self.settings.steps,
+                logged_return=float(data.returns.mean()) if data.sequential else None,
+                masked=data.action_masks is not None,
             )
-            policies[name] = Policy(data.task, method.replay.scaling, method.actor, origin)
+            policies[name] = Policy(method.replay.scaling.task, method.replay.scaling, method.actor, origin)
         return policies.get(None) or MultiTaskPolicy({str(name): policies[name] for name in policies})
 
     def _share_weights(self) -> None:
@@ -76,13 +84,24 @@ class Trainer:
             share(owner, borrower)
 
 
-def build(algorithm: Algorithm, settings: Settings, data: Dataset, device: torch.device) -> Method:
+def build(algorithm: Registration, settings: Settings, data: Dataset, device: torch.device) -> Method:
     """An untrained method, with its scaling fitted to the log."""
-    return algorithm.method(Replay(data, fit_scaling(data, settings, data.task), device), settings).to(device)
+    data, joined = (
+        without_outliers(data),
+        (algorithm.actions, data.task.actions.kind) == ("discrete", "mixed"),
+    )
+    combinations = np.unique(data.actions, axis=0) if joined else ()
+    if len(combinations) > MOST_COMBINATIONS:
+        raise StitchError(
+            f"{algorithm.name} values each logged combination of the action columns. This log has "
+            f"{len(combinations):,}, and the limit is {MOST_COMBINATIONS:,}. Use qedt, aac, iql, edt or bc."
+        )
+    scaling = fit_scaling(data, settings, data.task, combinations)
+    return algorithm.method(Replay(data, scaling, device), settings).to(device)
 
 
-def fit_scaling(data: Dataset, settings: Any, task: Task) -> Scaling:
-    scaling = Scaling(task, settings if isinstance(settings, VisionConfig) else None)
+def fit_scaling(data: Dataset, settings: Any, task: Task, combinations: Any = ()) -> Scaling:
+    scaling = Scaling(task, settings if isinstance(settings, VisionConfig) else None, combinations)
     if clip := scaling.reward_clip:
         data = replace(data, rewards=data.rewards.clip(-clip, clip))
     scaling.fit(data.observations, settings.reward_size(data))

@@ -3,14 +3,15 @@
 import math
 from functools import partial
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from stitchrl import capture
+from stitchrl.nets.kernels import adamw_step, lerp_all
 from stitchrl.training.distributed import process_group
-from stitchrl.training.method import Learner, Phase, Settings, Terms
+from stitchrl.training.method import Handover, Learner, Phase, Settings, Terms
 
 
 class Optimiser(nn.Module):
@@ -47,22 +48,10 @@ class Optimiser(nn.Module):
             shrink = None
             if self.settings.clip:
                 shrink = (nn.utils.get_total_norm(gradients, foreach=True) / self.settings.clip).clamp(min=1)
-            torch._foreach_add_([*self.counts], 1)
-            torch._fused_adamw_(
-                self.weights,
-                gradients,
-                self.means,
-                self.squares,
-                [],
-                self.counts,
-                lr=self.rate,
-                beta1=self.phase.betas[0],
-                beta2=self.phase.betas[1],
-                weight_decay=self.settings.weight_decay,
-                eps=1e-8,
-                amsgrad=False,
-                maximize=False,
-                grad_scale=shrink,
+            state = self.means, self.squares, self.counts
+            decay, betas = self.settings.weight_decay, self.phase.betas
+            adamw_step(
+                self.weights, gradients, *state, lr=self.rate, betas=betas, weight_decay=decay, shrink=shrink
             )
             if self.phase.after_step:
                 self.phase.after_step(self.rate)
@@ -109,12 +98,14 @@ class Update(nn.Module):
     def run(self, due: Due) -> Terms:
         batch = self.learner.sample()
         logged: Terms = {}
+        handed: tuple[Any, ...] = ()
         for optimiser in compress(self.optimisers, due.phases):
-            terms = optimiser.phase.loss(batch)
+            terms, more = Handover.of(optimiser.phase.loss(batch, *handed))
+            handed += more
             first, *others = (term for term in terms.values() if term.requires_grad)
             optimiser.minimise(sum(others, first))
             logged |= {name: term.detach() for name, term in terms.items()}
         with torch.no_grad():
             for sync, target, online in compress(self.syncs, due.syncs):
-                torch._foreach_lerp_([*target], [*online], sync.rate)
+                lerp_all(target, online, sync.rate)
         return logged

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stitchrl.errors import StitchError
+from stitchrl.training.distributed import process_group
 from stitchrl.training.replay import Replay, draw
 from stitchrl.training.returns import returns_to_go
 
@@ -15,13 +16,19 @@ class Window(NamedTuple):
 
     rows: Tensor  # [B, T]
     valid: Tensor  # [B, T]: false on padding
+    weights: Tensor  # [B, T]: of the valid steps in a mean
     observations: Tensor  # [B, T, D]
     actions: Tensor  # [B, T, A] or [B, T]
     to_go: Tensor  # [B, T]
     timesteps: Tensor  # [B, T]
     allowed: Tensor | None  # [B, T, A]
     next_observations: Tensor  # [B, T, D]
-    followed: Tensor  # [B, T]: valid, and the next observation is known
+    next_weights: Tensor  # [B, T]: of the valid steps whose next observation is known
+
+
+def even_weights(counted: Tensor) -> Tensor:
+    """Weights whose sums, averaged over the processes, give the mean over every process's `counted` steps."""
+    return counted / process_group().mean(counted.sum(dtype=torch.float32)).clamp(min=1e-6)
 
 
 class Windows:
@@ -54,11 +61,12 @@ class Windows:
         return Window(
             rows=rows,
             valid=valid,
+            weights=even_weights(valid),
             observations=replay.observations[rows],
             actions=replay.actions[rows],
             to_go=self.to_go[rows],
             timesteps=replay.timesteps[rows],
             allowed=None if replay.allowed is None else replay.allowed[rows],
             next_observations=replay.observations[rows + 1],
-            followed=valid & replay.has_next[rows],
+            next_weights=even_weights(valid & replay.has_next[rows]),
         )
