@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding, listed
@@ -17,20 +18,17 @@ SLACK = 1.01
 
 def fit[D: Steps](data: D, space: Any, options: Options) -> D:
     """Report actions that do not fit the Gymnasium action `space`, or rescale them if that is asked for."""
-    parts, limits = {}, {}
-    if space is not None and data.task.actions.kind != "discrete":
-        with suppress(StitchError):  # the user has overruled the simulator's kind of action
-            limits = actions.limits_of(parts := actions.logged(data), space, data.source.places.name)
-    names = [label for name in limits for label in actions.column_names(name, parts[name])]
-    low, high, discrete = np.reshape([limit for own in limits.values() for limit in own], (-1, 3)).T
-    bounded = np.flatnonzero(np.isfinite(high - low) & (high > low) & (discrete == 0))
+    names, table = _limits(data, space)
+    low, high = table[:, 0], table[:, 1]
+    bounded = np.flatnonzero(np.isfinite(high - low) & (high > low) & (table[:, 2] == 0))
     if not len(bounded):
         if options.rescale_actions:
             raise StitchError(
                 "Rescaling actions needs an --env whose simulator is installed, with bounded actions."
             )
         return data
-    values, centre, reach = data.actions[:, bounded], (low + high)[bounded] / 2, (high - low)[bounded] / 2
+    values: NDArray[np.float32] = data.actions[:, bounded]
+    centre, reach = (low + high)[bounded] / 2, (high - low)[bounded] / 2
     is_unit = np.abs(values).max() <= SLACK
 
     def describe(index: Any) -> str:
@@ -72,3 +70,15 @@ def fit[D: Steps](data: D, space: Any, options: Options) -> D:
         message = f"The actions fill ±1 and no more: {describe(reach.argmax())}. {rescale}"
         return data.noted([Finding("unit_actions", message)])
     return data
+
+
+def _limits(data: Steps, space: Any) -> tuple[list[str], NDArray[np.float64]]:
+    """Each column's name, and its least and greatest value and whether it is a choice, [A, 3]. Empty if unknown."""
+    names, table = list[str](), list[tuple[float, float, bool]]()
+    if space is not None and data.task.actions.kind != "discrete":
+        parts = actions.logged(data)
+        with suppress(StitchError):  # the user has overruled the simulator's kind of action
+            for name, limits in actions.limits_of(parts, space, data.source.places.name).items():
+                names += actions.column_names(name, parts[name])
+                table += limits
+    return names, np.array(table, dtype=np.float64).reshape(-1, 3)
