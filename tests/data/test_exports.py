@@ -127,7 +127,7 @@ def test_rows_of_units_and_totals(write, assert_same):
     head, body = heater().write_csv().split("\n", 1)
     path = write(f"{head}\n-,s,degC,-,EUR\n,,Avg,,Sum\n{body}Total,,200,,-30\n")
     assert_same(load(path), load(heater()))
-    assert stitchrl.inspect(path).other_rows == {"of units": 2, "of totals": 1}
+    assert stitchrl.inspect(path).other_rows == {"of units": 2, "of totals or notes": 1}
 
 
 def test_workbooks_and_archives(write, assert_same):

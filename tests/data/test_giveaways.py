@@ -180,6 +180,14 @@ def test_sentinels_that_last_or_stand_among_codes():
     assert absurd([0, 1, 2] * 30 + [255], "actions") == [90]
 
 
+@pytest.mark.parametrize("cell", [255, -99])
+def test_a_sentinel_among_the_actions_codes(cell, trips):
+    trips[31, "action"] = cell
+    with pytest.raises(StitchError, match=f"row 31: 'action' is {cell}"):
+        audit.check(load(trips))
+    assert load(trips, bad_rows="split").task.actions.labels == (0, 1, 2)
+
+
 def test_a_reward_of_minus_999_is_meant_only_at_an_ending():
     column = np.random.default_rng(0).normal(size=1000)
     column[[99, 150]] = -999

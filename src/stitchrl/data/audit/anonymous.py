@@ -7,7 +7,7 @@ from stitchrl.data.origin import Finding
 
 # Their messages hold only counts and the names of columns. Any other kind is reworded, a new one too.
 HARMLESS = frozenset(
-    "clipped_rewards constant_column final_rows no_flags other_observations partial_games "  # noqa: SIM905
+    "clipped_rewards final_rows no_flags other_observations partial_games "  # noqa: SIM905
     "possible_time_limits repeated_episodes shrunk_frames shuffled time_limits unfinished_episode "
     "unfinished_log unused_columns constant_return one_step pivoted resampled "
     "unobserved_columns gives_away unrelated_rows".split()
@@ -16,6 +16,7 @@ WORDS = {
     "action_kind": "Whether the actions are choices or amounts was guessed from their values.",
     "actions_out_of_range": "Some actions leave the simulator's range.",
     "coarse_column": "An observation's offset is so large that float32 loses its detail.",
+    "constant_column": "Some columns never change.",
     "constant_reward": "Every reward is the same.",
     "different_tasks": "Some of the joined logs look like different tasks.",
     "extreme_value": "Some values lie far from the rest of their column.",

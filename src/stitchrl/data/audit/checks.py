@@ -24,7 +24,12 @@ def run(data: Dataset) -> Iterator[Finding]:
         yield Finding("unfinished_log", message)
     for column in data.task.observations.columns:
         yield from _spellings(repr(column.name), column.categories or ())
-    for name, labels, _ in action_columns(data):
+    for name, labels, codes in action_columns(data):
+        if labels and not isinstance(labels[0], str):  # a sentinel among the codes
+            logged = np.array(labels, dtype=np.float32)[codes.astype(np.intp)]
+            yield from (
+                _extreme(data, found) for found in extremes.find(logged, [name or "action"], "actions")
+            )
         yield from _spellings(repr(name) if name else "the actions", labels or ())
         if labels and len(labels) == 1:
             message = f"The only logged {name or 'action'} is {labels[0]!r}, so no other is learned."
@@ -62,17 +67,7 @@ def _values(data: Dataset) -> Iterator[Finding]:
             place = data.source.places(np.isfinite(values[:, index]).argmin())
             yield Finding("non_finite", f"{place}: {names[index]!r} is NaN or infinite.", "error")
         for found in extremes.find(values, names, role, last_rows(data.lengths)):
-            others = f" ({count(len(found.rows), 'row')} are that far out)" if len(found.rows) > 1 else ""
-            message = (
-                f"{data.source.places(found.rows[0])}: {found.name!r} is {found.value:.6g}, but its usual "
-                f"values are {found.usual[0]:.4g} to {found.usual[1]:.4g}{others}."
-            )
-            if found.absurd:
-                message += (
-                    " It would set the column's scale. Mend it, or pass --bad-rows drop to drop "
-                    "its episode or --bad-rows split to drop the row."
-                )
-            yield Finding("extreme_value", message, "error" if found.absurd else "warning")
+            yield _extreme(data, found)
         if role == "observations":
             yield from _final_values(data, low, high)
             yield from _coarse_columns(low, high, names)
@@ -89,6 +84,20 @@ def _values(data: Dataset) -> Iterator[Finding]:
         elif role == "rewards" and data.sequential and data.episodes > 2 and not np.ptp(data.returns):
             message = "Every episode has the same return, so the log does not show which behaviour is better."
             yield Finding("constant_return", message)
+
+
+def _extreme(data: Dataset, found: extremes.Extreme) -> Finding:
+    others = f" ({count(len(found.rows), 'row')} are that far out)" if len(found.rows) > 1 else ""
+    message = (
+        f"{data.source.places(found.rows[0])}: {found.name!r} is {found.value:.6g}, but its usual "
+        f"values are {found.usual[0]:.4g} to {found.usual[1]:.4g}{others}."
+    )
+    if found.absurd:
+        message += (
+            " It would set the column's scale. Mend it, or pass --bad-rows drop to drop "
+            "its episode or --bad-rows split to drop the row."
+        )
+    return Finding("extreme_value", message, "error" if found.absurd else "warning")
 
 
 def _coarse_columns(low: NDArray[Any], high: NDArray[Any], names: list[str]) -> Iterator[Finding]:

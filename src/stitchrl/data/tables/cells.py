@@ -27,16 +27,25 @@ TIMESTAMP = r"^\s*(\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[- ]\w{
 CURRENCY = r"[$€£¥₹₩₽%]|\b(?:usd|eur|gbp|chf|jpy|cny|inr|cad|aud|brl|sek|nok|dkk|pln)\b"
 AMOUNT = r"[-+−]?\d(?:[\d.,'’\s]*\d)?"
 BAD_ROWS = "pass --bad-rows drop to drop its episode or --bad-rows split to drop the row"
+BAD_QUALITY = "Bad Quality"
 FEW = 32  # values that a column of codes may have
 
 
 def text(column: pl.Series) -> pl.Series:
     """Without padding, and null where empty."""
-    return column.cast(pl.String).str.strip_chars(" \t\r\n\0\xa0\u202f\u3000").replace("", None)
+    cells = pl.first().cast(pl.String).str.strip_chars(" \t\r\n\0\xa0\u202f\u3000")
+    return column.to_frame().select(pl.when(cells != "").then(cells)).to_series()
 
 
 def is_text(column: pl.Series) -> bool:
     return column.dtype in (pl.String, pl.Categorical, pl.Enum)
+
+
+def is_bad_quality(column: pl.Series) -> pl.Series:
+    """In words, or in OPC's codes if its 192 for "good" is among them."""
+    words = text(column)
+    codes = words.cast(pl.Float64, strict=False)
+    return (words.str.contains(STATUS) | ((codes < 192) & (codes == 192).any())).fill_null(False)
 
 
 def holds_arrays(sample: pl.Series) -> bool:
@@ -63,6 +72,8 @@ class Parser:
         """Text is names unless it is mostly numbers, whatever stands in for those that are missing."""
         if column.dtype.is_temporal():
             return "times"
+        if column.dtype == pl.String and not column.cast(pl.Float64, strict=False).has_nulls():
+            return "numbers"
         if holds_arrays(column[:1000]):
             return "arrays"
         if not is_text(column):
@@ -142,12 +153,13 @@ class Parser:
         )
         return values == 1
 
-    def ids(self, column: pl.Series) -> pl.Series:
-        values = text(column.fill_nan(None) if column.dtype.is_float() else column)
-        self.refuse(column, values.is_null(), "but each row must name its episode")
+    def ids(self, column: pl.Series, what: str = "episode") -> pl.Series:
+        values = (column.fill_nan(None) if column.dtype.is_float() else column).cast(pl.String)
         distinct = values.unique()
-        tidy = distinct.str.normalize("NFC").str.replace_all(r"\s+", " ")
-        return values if (tidy == distinct).all() else values.replace(distinct, tidy)
+        tidy = text(distinct).str.normalize("NFC").str.replace_all(r"\s+", " ")
+        if tidy.has_nulls():
+            self.refuse(column, text(values).is_null(), f"but each row must name its {what}")
+        return values if tidy.equals(distinct) else values.replace(distinct, tidy)
 
     def arrays(self, column: pl.Series, shape: tuple[int, ...] | None = None) -> pl.Series:
         """Lists, or text such as "[1, 2]" -> an Array column, by default of the first cell's shape."""
@@ -179,6 +191,7 @@ class Parser:
 
     def _clean(self, cells: pl.Series, words: dict[str, str]) -> pl.Series:
         cells = present(cells).str.replace("−", "-", literal=True).replace(words)
+        cells = cells.str.replace(r"^\((\S?\d[^()]*)\)$|^(\d[\d.,]*)-$", "-${1}${2}")  # as accountants write
         if len(signs := cells.str.extract(CURRENCY, 0).drop_nulls()):  # a second currency stays unread
             sign = self.currencies.setdefault(cells.name, signs[0])
             cells = cells.str.replace(rf"\s?{re.escape(sign)}\s?", "")

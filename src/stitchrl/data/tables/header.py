@@ -31,7 +31,7 @@ class TextRow(NamedTuple):
 
 
 @dataclass
-class Layout:
+class TableHead:
     names: list[str]
     repeated: dict[str, str]
     end: int  # the last line above the values
@@ -47,7 +47,7 @@ class Layout:
         return table
 
 
-def find(records: list[TextRow], source: str, unit: str) -> Layout | None:
+def find(records: list[TextRow], source: str, unit: str) -> TableHead | None:
     """Titles and comments above it are skipped, and rows of units below it. None if there is no table."""
     records = [record for record in records if record.width]
     widths = [record.width for record in records]
@@ -60,6 +60,9 @@ def find(records: list[TextRow], source: str, unit: str) -> Layout | None:
         if widths[index] >= width
         and (index == len(records) - 1 or record.filled >= min(width - 1, records[index + 1].filled))
     )
+    usual = mode(len(record.cells) for record in reversed(records))
+    while index + 2 < len(records) and _is_above(records[index], records[index + 1], usual):
+        index += 1
     header, body = records[index], records[index + 1 :]
     if sum(bool(NUMBER.fullmatch(cell)) for cell in header.cells) > header.filled - 2:
         mend = " If commas are also the decimal mark, save the table with semicolons between the cells."
@@ -71,7 +74,15 @@ def find(records: list[TextRow], source: str, unit: str) -> Layout | None:
     units = 0
     while units < min(MOST_UNIT_ROWS, len(body)) and _holds_units(body[units], body[units + 1 : 50]):
         units += 1
-    return Layout(*tidy_names(header.cells), records[index + units].end, body[:units], body[units:])
+    return TableHead(*tidy_names(header.cells), records[index + units].end, body[:units], body[units:])
+
+
+def _is_above(row: TextRow, below: TextRow, usual: int) -> bool:
+    """A comment, or a title with more cells than the table has, above a row that may be the header."""
+    is_comment = re.match(r"#\w", row.cells[0]) is not None
+    is_title = len(row.cells) > len(below.cells) == usual and below.filled == usual
+    has_values = any(NUMBER.fullmatch(cell) or re.search(cells.TIMESTAMP, cell) for cell in below.cells)
+    return (is_comment or is_title) and not has_values
 
 
 def _holds_units(record: TextRow, below: list[TextRow]) -> bool:
@@ -79,10 +90,11 @@ def _holds_units(record: TextRow, below: list[TextRow]) -> bool:
     own = [cell.strip() for cell in record.cells]
     if any(NUMBER.fullmatch(c) or re.search(cells.TIMESTAMP, c) or re.search(cells.STATUS, c) for c in own):
         return False
-    numeric = Counter(
-        index for row in below for index, cell in enumerate(row.cells) if NUMBER.fullmatch(cell)
+    measured = Counter(
+        index
+        for row in below
+        for index, cell in enumerate(row.cells)
+        if NUMBER.fullmatch(cell) or re.search(cells.TIMESTAMP, cell)
     )
-    return any(
-        cell.lower() not in cells.MISSING and numeric[index] > len(below) / 2
-        for index, cell in enumerate(own)
-    )
+    words = [index for index, cell in enumerate(own) if cell.lower() not in cells.MISSING]
+    return any(measured[index] > len(below) / 2 for index in words) if words else "-" in own

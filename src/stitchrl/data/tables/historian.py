@@ -1,7 +1,6 @@
 """A historian's exports: (tag, time, value) rows become columns, and uneven samples go on one grid."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,17 +13,16 @@ from stitchrl.data.options import Options
 from stitchrl.data.origin import Finding, Places, count
 from stitchrl.data.readers import roles
 from stitchrl.data.readers.memory import Budget
-from stitchrl.data.tables import cells, clock, plan, store, time_column, timestamps
+from stitchrl.data.tables import cells, clock, margins, plan, store, time_column, timestamps
 from stitchrl.data.tables.table import Table, of_frame
 from stitchrl.errors import StitchError
 from stitchrl.spaces import fold
 
 TAG = re.compile(
-    r"(tag|point|signal|sensor|variable|item|channel|parameter|metric|field|entity)(_?(name|id|path))?|name|key"
+    r"(tag|var|point|signal|sensor|variable|item|channel|parameter|metric|field|entity)(_?(name|id|path))?|name|key"
 )
-VALUE = re.compile(r"(tag_?)?(value|val|reading|wert)")
-QUALITY = re.compile(r"(data_?|opc_?)?quality|status")
-OPC_GOOD = 192
+VALUE = re.compile(r"((tag|var)_?)?(value|val|reading|wert|state)")
+QUALITY = re.compile(r"(data_?|opc_?)?quality(_?detail)?|status")
 MOST_TAGS = 10_000
 
 
@@ -72,9 +70,10 @@ class TagLog:
     """All the rows of some tables, as the samples of each tag. Without `long`, each column is a tag."""
 
     def __init__(self, tables: Sequence[Table], options: Options, long: list[str]) -> None:
-        self.first, self.findings = tables[0], [finding for table in tables for finding in table.findings]
+        self.first = tables[0]
         found = _keys(self.first, options, long)
         self.frame, self.places = _gather(tables)
+        self.findings = [finding for table in tables for finding in table.findings]
         self.keys, self.clock, self.is_long = found.get("episode", []), " ".join(found["time"]), bool(long)
         parser = replace(plan.parser_of(self.first, options), places=self.places)
         self.times = timestamps.read([self.frame[name] for name in found["time"]], parser)
@@ -82,8 +81,7 @@ class TagLog:
         self.episodes = _codes(ids) if ids else np.zeros(self.frame.height, dtype=np.uint32)
         rest = [name for name in self.frame.columns if name not in (*self.keys, *found["time"], *long)]
         if long:
-            ids.append(names := cells.text(self.frame[long[0]]))
-            parser.refuse(names, names.is_null(), "but each row must name its tag")
+            ids.append(names := parser.ids(self.frame[long[0]], "tag"))
             self.tags = self._pivot(names, long[1], rest)
         else:
             filled = {name: _filled(self.frame[name]) for name in rest}
@@ -148,11 +146,8 @@ class TagLog:
     def _pivot(self, names: pl.Series, value: str, rest: list[str]) -> Tags:
         values = self.frame[value]
         for name in [name for name in rest if QUALITY.fullmatch(fold(name))]:
-            words = cells.text(self.frame[name])
-            codes = words.cast(pl.Float64, strict=False)
-            bad = words.str.contains(cells.STATUS) | ((codes < OPC_GOOD) & (codes == OPC_GOOD).any())
-            if bad.any():
-                values = values.cast(pl.String).set(bad.fill_null(False), "Bad Quality")
+            if (bad := cells.is_bad_quality(self.frame[name])).any():
+                values = values.cast(pl.String).set(bad, cells.BAD_QUALITY)
                 rest.remove(name)
         groups = names.to_frame("tag").with_row_index().group_by("tag", maintain_order=True).agg("index")
         if groups.height > MOST_TAGS:
@@ -189,6 +184,12 @@ class TagLog:
     def _note_silences(self, samples: dict[str, Samples], moments: NDArray[Any]) -> None:
         """A tag that stops while the others go on may be steady, or dead."""
         for name, own in samples.items():
+            if len(moments) > 20 and own.times[0] > moments[len(moments) // 5]:
+                message = (
+                    f"{name!r} has its first sample at {self.places(own.rows[0])}, so the record starts only "
+                    "there. To keep what came before, leave it out of the --observations."
+                )
+                self.findings.append(Finding("silent_tag", message))
             passed = np.diff(np.searchsorted(moments, own.times), append=len(moments))  # other tags' samples
             if len(passed) > 20 and passed.max() > 30 * np.quantile(passed, 0.9):
                 message = (
@@ -209,7 +210,7 @@ def _tag_and_value(table: Table, options: Options) -> list[str]:
             )
         return names
     tags, values = ([name for name in columns if usual.fullmatch(fold(name))] for usual in (TAG, VALUE))
-    if not (tags and len(values) == 1):
+    if not (tags and values):
         return []
     try:
         actions = (
@@ -220,7 +221,7 @@ def _tag_and_value(table: Table, options: Options) -> list[str]:
     except StitchError:
         actions = []
     tags.sort(key=lambda name: (fold(name) in ("name", "key"), fold(name).endswith("id")))
-    return [] if actions else [tags[0], values[0]]
+    return [] if actions else [tags[0], min(values, key=lambda name: fold(name) == "state")]
 
 
 def _keys(table: Table, options: Options, long: list[str]) -> roles.Roles:
@@ -244,7 +245,7 @@ def _gather(tables: Sequence[Table]) -> tuple[pl.DataFrame, Places]:
     for table in tables:
         blocks = []
         for block in table.blocks(()):
-            blocks.append(store.without_empty_rows(block, Counter()))
+            blocks.append(margins.trim(block, table))
             budget.take(3 * int(block.frame.estimated_size()))
         frames += [block.frame for block in blocks]
         places.append(table.places(np.concatenate([block.numbers for block in blocks])))

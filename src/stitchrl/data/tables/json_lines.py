@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,14 +34,14 @@ def open_table(file: TextFile, options: Options) -> Table:
     _check_nesting("".join(pieces).encode(), name)
     lines = {number: line for number, line in enumerate(pieces, start=1) if not line.isspace()}
     if next(iter(lines.values())).lstrip().startswith("["):
-        return of_frame(_frame(_array(pieces, name)), name, "JSON")
+        return of_frame(_frame(_array(pieces, name), name), name, "JSON")
     if rllib.is_batch(next(_records(lines, name))):
         frame, numbers = rllib.join_batches(zip(lines, _records(lines, name), strict=True), name)
         return of_frame(frame, name, "RLlib JSON", numbers, "line")
     try:
         frame = pl.read_ndjson("".join(lines.values()).encode(), infer_schema_length=None)
     except pl.exceptions.PolarsError:  # Python's parser takes NaN, and names the line that is at fault
-        frame = _frame(list(_records(lines, name)))
+        frame = _frame(list(_records(lines, name)), name)
     return of_frame(frame, name, "JSON Lines", np.fromiter(lines, dtype=np.int64), "line")
 
 
@@ -83,5 +84,14 @@ def _broken(source: str, line: Any) -> StitchError:
     )
 
 
-def _frame(records: list[dict[str, Any]]) -> pl.DataFrame:
-    return pl.from_dicts(records, infer_schema_length=None, strict=False)
+def _frame(records: list[dict[str, Any]], source: str) -> pl.DataFrame:
+    try:
+        return pl.from_dicts(records, infer_schema_length=None, strict=False)
+    except pl.exceptions.PolarsError as error:
+        shapes: dict[str, set[str]] = defaultdict(set)
+        for name, cell in (item for record in records for item in record.items() if item[1] is not None):
+            shapes[name].add(type(cell).__name__ if isinstance(cell, list | dict) else "value")
+        name = next((repr(name) for name in shapes if len(shapes[name]) > 1), "a key")
+        raise StitchError(
+            f"{source}: {name} is not nested in the same way in every record. Give it one form throughout."
+        ) from error

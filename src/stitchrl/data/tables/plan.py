@@ -14,6 +14,7 @@ from stitchrl.errors import StitchError
 from stitchrl.spaces import fold
 
 ROW_NUMBERS = re.compile(r"unnamed:_\d+.*|index|index_level_\d+")  # as pandas writes them
+QUALITY = re.compile(r"(.+?)[_./]?\(?(quality|status)\)?")  # of another column's values
 # These would give the answer away. `giveaways` finds others by their values.
 ANSWERS = re.compile(
     r"(action|reward)[_.].*|.*_reward|((episode|total|discounted)_)?returns?(_to_go)?|rtg|next[./].*"
@@ -31,6 +32,7 @@ class Plan:
     formula: reward.Formula | None
     inputs: dict[str, cells.Kind | None]  # the formula's columns. None leaves one as it is
     chosen: bool  # the observations were named, by the user or in the usual way, and are not just the rest
+    qualities: dict[str, str]  # for some columns, the one that says whether their values are good
     findings: list[Finding]
 
     @property
@@ -87,7 +89,16 @@ def make(table: Table, options: Options) -> Plan:
             else None
             for name in inputs
         }
-    plan = Plan(found, kinds, declared, formula, needed, chosen or "next_observations" in found, findings)
+    plan = Plan(
+        found,
+        kinds,
+        declared,
+        formula,
+        needed,
+        chosen or "next_observations" in found,
+        _qualities(table),
+        findings,
+    )
     if repeated := [name for name in plan.columns if name in table.repeated]:
         raise StitchError(
             f"{table.name} has more than one column named {table.repeated[repeated[0]]!r}. Rename one."
@@ -107,10 +118,14 @@ def _choose_observations(
     # One number that happens to be called "state" is a column like any other.
     is_vector = len(usual) > 1 or any(cells.holds_arrays(table.sample[name]) for name in usual)
     if not (named := bool(usual) and (is_vector or "next_observations" in found)):
+        qualities = set(_qualities(table).values())
         usual = [
             name
             for name in free
             if (name in no_clocks or not roles.is_usual(name))
+            and name not in qualities
+            and not re.fullmatch(r"\$\w+\$", name)  # a logger's own marks, such as $RT_OFF$
+            and not time_column.is_unix_time(table.sample[name])
             and not ANSWERS.fullmatch(fold(name))
             and parser.kind(table.sample[name]) != "times"
         ]
@@ -122,6 +137,20 @@ def _choose_observations(
         )
         findings.append(Finding("unused_columns", message, "note"))
     return named
+
+
+def _qualities(table: Table) -> dict[str, str]:
+    """A pump's status is state. A column is about quality if it says Good or Bad, or OPC's 192."""
+    folded = {fold(name): name for name in table.sample.columns}
+    return {
+        folded[found[1]]: name
+        for words, name in folded.items()
+        if (found := QUALITY.fullmatch(words))
+        and found[1] in folded
+        and not table.sample[name].dtype.is_nested()
+        if cells.text(table.sample[name]).str.contains(r"(?i)^(good|bad|192)\b").sum()
+        > table.sample.height / 2
+    }
 
 
 def _pair_next_observations(found: roles.Roles, columns: list[str], keep_usual: bool) -> None:

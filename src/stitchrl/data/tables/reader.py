@@ -204,7 +204,7 @@ def _note_sparse_columns(store: Store, fields: Fields, missing: dict[str, Flags]
         for name, column in _named(fields[role], store.plan.roles[role]).items():
             if column.dtype.kind == "f":
                 shares[name] = np.isnan(column[:: 1 + len(column) // 997]).mean()
-    if shares and shares[name := max(shares, key=shares.__getitem__)] > 0.5:
+    if shares and 0.5 < shares[name := max(shares, key=shares.__getitem__)] < 1:
         message = (
             f"{store.first.name}: {name!r} is empty in {shares[name]:.0%} of the rows. If the columns are "
             "sampled at different times, put them on one grid with --resample, such as --resample 5m."

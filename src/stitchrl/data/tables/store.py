@@ -1,6 +1,5 @@
 """Gathering the parsed cells of one or more tables, block by block."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,14 +14,13 @@ from stitchrl.data.origin import Finding, Places
 from stitchrl.data.readers import roles
 from stitchrl.data.readers.damage import reading
 from stitchrl.data.readers.memory import Budget
-from stitchrl.data.tables import cells, plan
-from stitchrl.data.tables.table import RowBlock, Table
+from stitchrl.data.tables import cells, margins, plan
+from stitchrl.data.tables.table import Table
 from stitchrl.errors import StitchError
 from stitchrl.spaces import fold
 
 VECTORS = ("observations", "next_observations", "actions")
 FLAGS = (*roles.FLAGS, "starts")
-TOTALS = re.compile(r"(?i)\s*((grand )?totals?|sum|summe|gesamt|average|mean):?\s*")
 
 
 class Store:
@@ -30,8 +28,7 @@ class Store:
 
     def __init__(self, tables: Sequence[Table], options: Options) -> None:
         self.first, self.options, self.budget = tables[0], options, Budget(tables[0].name)
-        self.findings = [finding for table in tables for finding in table.findings]
-        self.other_rows = sum((table.other_rows for table in tables), Counter[str]())
+        self.findings = list[Finding]()
         self._spelling = {fold(name): name for table in reversed(tables) for name in table.sample.columns}
         own = self.first.sample.columns
         others = [name for table in tables for name in self._names(table).values() if name not in own]
@@ -55,6 +52,8 @@ class Store:
         }
         self.parser = plan.parser_of(self.first, options)
         places = [self._add(table) for table in tables]
+        self.findings += [finding for table in tables for finding in table.findings]
+        self.other_rows = sum((table.other_rows for table in tables), Counter[str]())
         sizes = [len(part.numbers) for part in places]
         self.files = np.repeat(np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes))), sizes)
         self.parser.places = Places.join(places)
@@ -105,26 +104,23 @@ class Store:
         numbers = [np.zeros(0, dtype=np.int64)]
         with reading(table.name):
             for block in table.blocks([own for own, name in names.items() if name in floats]):
-                frame, lines = self._without_totals(without_empty_rows(block, self.other_rows), table)
+                frame, lines = margins.trim(block, table)
                 if frame.height:
                     self.budget.take(4 * frame.height * len(needed))
-                    frame = frame.rename(names).with_columns(pl.lit(False).alias(name) for name in absent)
+                    frame = self._mark_quality(frame.rename(names)).with_columns(
+                        pl.lit(False).alias(name) for name in absent
+                    )
                     self._parse(
                         frame, replace(self.parser, places=table.places(lines), decimal=table.decimal)
                     )
                     numbers.append(lines)
         return table.places(np.concatenate(numbers))
 
-    def _without_totals(self, block: RowBlock, table: Table) -> RowBlock:
-        first = block.frame[:, 0]
-        if len(first) < 3 or first.dtype != pl.String or not TOTALS.fullmatch(first[-1] or ""):
-            return block
-        if (first == first[-1]).sum() > 1:
-            return block
-        self.other_rows["of totals"] += 1
-        message = f"{table.places(block.numbers)(-1)} holds totals, not a step."
-        self.findings.append(Finding("totals_row", message, "note"))
-        return RowBlock(block.frame[:-1], block.numbers[:-1])
+    def _mark_quality(self, frame: pl.DataFrame) -> pl.DataFrame:
+        for name, quality in self.plan.qualities.items():
+            if quality in frame and (bad := cells.is_bad_quality(frame[quality])).any():
+                frame = frame.with_columns(frame[name].cast(pl.String).set(bad, cells.BAD_QUALITY))
+        return frame
 
     def _parse(self, frame: pl.DataFrame, parser: cells.Parser) -> None:
         for role, names in self.plan.roles.items():
@@ -163,8 +159,8 @@ class Store:
         if (
             role == "time"
         ):  # timestamps wait for the whole column, in which one date may tell the order of all
-            is_plain = cells.is_text(column) and not parser.time_format
-            if is_plain and parser.try_numbers(column[:9]).is_not_null().all():
+            is_plain = column.dtype == pl.String and not parser.time_format
+            if is_plain and not column[:9].cast(pl.Float64, strict=False).has_nulls():
                 return column if (values := parser.try_numbers(column)).has_nulls() else values
             return column
         if role in FLAGS:
@@ -204,13 +200,3 @@ def _labels(column: pl.Series) -> NDArray[Any]:
         labels = codes.cast(pl.Int64) if ((codes == codes.round()) & (codes.abs() < 2**53)).all() else codes
     positions = column.to_physical().replace_strict(distinct.to_physical(), range(len(labels)))
     return np.array(labels.to_list())[positions.to_numpy()]
-
-
-def without_empty_rows(block: RowBlock, other_rows: Counter[str]) -> RowBlock:
-    empty = np.ones(block.frame.height, dtype=bool)
-    for column in block.frame:
-        empty &= (cells.text(column) if column.dtype == pl.String else column).is_null().to_numpy()
-        if not empty.any():
-            return block
-    other_rows["empty"] += int(empty.sum())
-    return RowBlock(block.frame.filter(~empty), block.numbers[~empty])

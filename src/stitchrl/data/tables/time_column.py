@@ -1,5 +1,6 @@
 """Which of a table's columns is its clock. A name is not enough: `t` may be a temperature."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,9 @@ def choose(found: roles.Roles, table: Table, options: Options, parser: cells.Par
         else:
             found["time"] = names
             return no_clocks
+    unix = [name for name in free if is_unix_time(sample[name])]
     # Under any other name, timestamps are the clock if the rows are in their order.
-    for names in [stamped] * is_pair + [[name] for name in stamped]:
+    for names in [stamped] * is_pair + [[name] for name in stamped + unix]:
         if (times := _read(sample, names, parser)) is None:  # the whole column may still be unambiguous
             is_clock = sample.select(names + found.get("episode", [])).is_unique().all()
             is_clock &= options.observations is None or bool(options.cut)
@@ -60,6 +62,16 @@ def choose(found: roles.Roles, table: Table, options: Options, parser: cells.Par
     if stalling:
         found["time"] = stalling[0]
     return no_clocks
+
+
+def is_unix_time(column: pl.Series) -> bool:
+    """By its name and its size."""
+    if not re.search(r"time|stamp|epoch|(^|_)(ts|at)$", fold(column.name)) or column.dtype.is_nested():
+        return False
+    values = column[:9].cast(pl.String).cast(pl.Float64, strict=False)
+    return any(
+        values.is_between(1e9 * unit, 2.5e9 * unit).fill_null(False).all() for unit in (1, 1e3, 1e6, 1e9)
+    )
 
 
 def _is_stamped(column: pl.Series) -> bool:

@@ -16,6 +16,7 @@ SECOND, MINUTE, HOUR, DAY = 10**6, 60 * 10**6, 3600 * 10**6, 86_400 * 10**6
 UNITS = {"ms": 1000, "s": SECOND, "m": MINUTE, "min": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 CLOCK = r"(\d):(\d\d)(?::(\d\d(?:[.,]\d+)?))?"
+COMPACT = r"^20[0-4]\d[01]\d[0-3]\d(\d{4}|\d{6})?$"  # 20240310, perhaps with 0615 or 061500
 MIDNIGHT = r"[ T]0?0:00(:00(\.0+)?)?$"
 YEAR_LAST = r"(?:^|\s)(\d\d?)([-/.])(\d\d?)[-/.](\d{4}|\d\d)(?:$|\D)"
 
@@ -55,6 +56,10 @@ def read(columns: list[pl.Series], parser: cells.Parser) -> Times:
         values = _parse(cells.text(column), parser)
     else:
         values = parser.try_numbers(column) if is_text else column
+    if values.dtype.is_integer() and values[:9].cast(pl.String).str.contains(COMPACT).all():
+        digits = values.cast(pl.String).str.pad_end(14, "0")
+        stamps = digits.str.to_datetime("%Y%m%d%H%M%S", strict=False)
+        values = values if stamps.has_nulls() else stamps
     if values.dtype == pl.Time:
         values = (values.to_physical() // 1000).cast(pl.Datetime("us"))
     is_stamp = values.dtype.is_temporal()

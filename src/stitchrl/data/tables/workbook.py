@@ -1,5 +1,7 @@
 """Excel and OpenDocument workbooks."""
 
+import logging
+
 import fastexcel
 import numpy as np
 
@@ -9,6 +11,8 @@ from stitchrl.data.tables import delimited, header
 from stitchrl.data.tables.table import SAMPLE_ROWS, Table, of_frame
 from stitchrl.errors import StitchError, choices
 from stitchrl.spaces import fold
+
+logging.getLogger("fastexcel").addHandler(logging.NullHandler())  # or it reports each empty column
 
 
 def open_tables(content: bytes, name: str, options: Options) -> list[Table]:
@@ -44,7 +48,9 @@ def open_tables(content: bytes, name: str, options: Options) -> list[Table]:
     return tables
 
 
-def _read(book: fastexcel.ExcelReader, sheet: str, title: str, top: header.Layout, options: Options) -> Table:
+def _read(
+    book: fastexcel.ExcelReader, sheet: str, title: str, top: header.TableHead, options: Options
+) -> Table:
     frame = book.load_sheet(sheet, header_row=None, skip_rows=top.end, schema_sample_rows=None).to_polars()
     frame = frame.rename(dict(zip(frame.columns, top.names, strict=False)))
     numbers = top.end + 1 + np.arange(frame.height)
