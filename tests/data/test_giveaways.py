@@ -202,6 +202,9 @@ def test_tails_and_modes_are_no_outliers(role):
         *rng.lognormal(0, 1.5, (20, 5000)),
         np.where(np.arange(5000) // 100 == 7, 0, running),  # a shutdown
         np.where(rng.random(5000) < 0.01, running, 0),  # contact forces
+        np.where(np.arange(5000) % 500 == 7, 900, running)
+        if role == "observations"
+        else running,  # price spikes
         rng.integers(256, size=5000),
         rng.integers(100, size=5000),
         rng.choice([0, 100, 255], 5000),

@@ -59,6 +59,11 @@ def test_outages_days_and_shifts(write):
             load(path, cut=wrong, **ROLES)
 
 
+def test_weekends_are_no_outages_in_a_daily_log():
+    table = record(140, minutes=1440).filter(pl.col("time").dt.weekday() < 7)
+    assert load(pl.concat([table[:50], table[60:]]), **ROLES).lengths.tolist() == [50, 60]
+
+
 def test_units_are_cut_on_request():
     table = pl.concat([record().with_columns(episode=unit)[np.r_[:30, 35:72]] for unit in (1, 2)])
     assert "time_gap" in kinds(load(table, **ROLES))

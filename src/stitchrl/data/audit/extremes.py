@@ -103,7 +103,9 @@ def _judge(
     is_stray = is_brief and len(rows) <= max(min(3, len(column) / 15), len(column) / 200)
     if role == "actions" and (is_stray or is_huge):
         return rows, True
-    if (is_stray and inflation > 1.5) or (is_huge and inflation > 10):
+    # Spikes that recur may be real, as prices' are. Dropouts to zero are not.
+    is_glitch = is_stray and (len(rows) <= 3 or not size.any())
+    if (is_glitch and inflation > 1.5) or (is_huge and inflation > 10):
         return rows, True
     if len(marked):
         return marked, True

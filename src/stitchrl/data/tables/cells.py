@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
 import polars as pl
 
 from stitchrl.data.origin import Places
@@ -99,9 +98,13 @@ class Parser:
     def try_numbers(self, column: pl.Series, words: dict[str, str] = TRUTH) -> pl.Series:
         """Int64 if all are written as integers, else Float64. Null where a cell is not a number."""
         if not is_text(column):
-            return column.cast(
-                pl.Int64 if column.dtype.is_integer() or column.dtype == pl.Boolean else pl.Float64
-            )
+            is_whole = column.dtype.is_integer() or column.dtype == pl.Boolean
+            if (
+                is_whole
+                and (whole := column.cast(pl.Int64, strict=False)).null_count() == column.null_count()
+            ):
+                return whole
+            return column.cast(pl.Float64)
         cells = column.cast(pl.String)
         if not (integers := cells.cast(pl.Int64, strict=False)).has_nulls():
             return integers
@@ -175,11 +178,16 @@ class Parser:
                 column, cells.list.eval(pl.element().is_null()).list.any(), "which is not a list of numbers"
             )
         if cells.dtype == pl.List:
-            shape = shape or np.shape(cells.drop_nulls()[:1].to_list())[1:] or (1,)
+            shape = shape or _shape(cells.drop_nulls()[:1].to_list())[1:] or (1,)
             self.refuse(
                 column, cells.list.len() != shape[0], f"but the column's lists have {shape[0]} values"
             )
-            return cells.cast(pl.Array(pl.Float32, shape))
+            try:
+                return cells.cast(pl.Array(pl.Float32, shape))
+            except pl.exceptions.PolarsError as error:
+                raise StitchError(
+                    f"{self.places.name}: the lists in {column.name!r} must all be numbers of shape {shape}."
+                ) from error
         return cells
 
     def refuse(self, column: pl.Series, wrong: pl.Series, reason: str) -> None:
@@ -205,6 +213,10 @@ class Parser:
         cells = cells.str.replace_many([self.decimal, other[-1]], [".", "?"])
         integers, floats = cells.cast(pl.Int64, strict=False), cells.cast(pl.Float64, strict=False)
         return integers if integers.null_count() == floats.null_count() else floats
+
+
+def _shape(cell: object) -> tuple[int, ...]:
+    return (len(cell), *_shape(cell[0] if cell else None)) if isinstance(cell, list) else ()
 
 
 def present(column: pl.Series) -> pl.Series:

@@ -27,6 +27,8 @@ def long_gap(gaps: NDArray[Any]) -> float:
 def outages(gaps: NDArray[Any], inside: Flags) -> Flags:
     """Which of the gaps inside a series mean that rows are missing."""
     usual = regular_gap(gaps[inside])
+    if usual == DAY:  # a long weekend is none
+        return inside & (gaps > 4 * DAY)
     return inside & (gaps > (1.75 * usual if usual else 5 * long_gap(gaps[inside])))
 
 

@@ -83,6 +83,7 @@ def judge(log: Log) -> tuple[list[str], list[Finding]]:
         findings.append(Finding("unobserved_columns", message))
     for name, (reason, effect) in verdicts.items():
         if effect != "leave out":
+            effect = effect if len(log.columns) - len(out) > 1 else "warning"  # the policy must see something
             message = (
                 f"{name!r} {reason}. If it is known only after the decision, it gives the answer away. List "
                 "what the policy may see in --observations."

@@ -148,9 +148,11 @@ def _is_one_step(keys: order.Keys, fields: Fields, observed: list[str], options:
         parts = _named(fields["observations"], observed).values()
         columns = [column[: giveaways.HEAD] for part in parts for column in part.reshape(len(part), -1).T[:9]]
         varying = [column for column in columns[:20] if (column != column[0]).any()]
-        if not varying or np.median([abs(giveaways.persistence(column)) for column in varying]) > 0.2:
+        persistences = [abs(giveaways.persistence(column)) for column in varying]
+        has_propensities = "action_probs" in fields or "action_log_probs" in fields
+        if not varying or (np.median(persistences) if has_propensities else max(persistences)) > 0.2:
             return False
-        if "action_probs" not in fields and "action_log_probs" not in fields:
+        if not has_propensities:
             message = "No row's observations resemble the next's. If each is a decision of its own, pass --one-step."
             keys.findings.append(Finding("unrelated_rows", message))
             return False

@@ -1,5 +1,6 @@
 """What every kind of table is opened as."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -58,6 +59,7 @@ def of_frame(
 def tidy_names(header: list[str]) -> tuple[list[str], dict[str, str]]:
     """A name of its own for each column, and the header's word for those that share one."""
     words = [" ".join(name.split()) or f"Unnamed: {index}" for index, name in enumerate(header)]
+    words = [re.sub(r"^(\*|\^.*\$)$", r"(\1)", word) for word in words]  # which Polars takes for patterns
     times, seen, names = Counter(words), Counter[str](), []
     for word in words:
         seen[word] += 1

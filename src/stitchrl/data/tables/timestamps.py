@@ -51,11 +51,13 @@ def read(columns: list[pl.Series], parser: cells.Parser) -> Times:
         column = pl.select(pl.concat_str(parts, separator=" ").alias(", ".join(c.name for c in columns)))[
             :, 0
         ]
+    if column.dtype.is_nested():
+        parser.refuse(column, column.is_not_null(), "but a time must be one value. Choose another --time")
     is_text = cells.is_text(column)
     if is_text and (parser.time_format or parser.try_numbers(column[:100]).is_null().all()):
         values = _parse(cells.text(column), parser)
     else:
-        values = parser.try_numbers(column) if is_text else column
+        values = column if column.dtype.is_temporal() else parser.try_numbers(column)
     if values.dtype.is_integer() and values[:9].cast(pl.String).str.contains(COMPACT).all():
         digits = values.cast(pl.String).str.pad_end(14, "0")
         stamps = digits.str.to_datetime("%Y%m%d%H%M%S", strict=False)
