@@ -116,6 +116,17 @@ def test_prices_are_numbers(form, write):
         load(write(with_cells(table, "price", 7, "£3")), bad_rows="split")
 
 
+def test_bad_among_labels_is_a_bad_cell_unless_it_is_a_rating(write):
+    for labels, steps in ((["On", "Off"], 19), (["Good", "Fair"], 20)):
+        table = with_cells(heater(pump=labels * 10), "pump", 7, "Bad")
+        assert load(write(table), bad_rows="split").steps == steps
+
+
+def test_prices_in_an_unknown_currency_are_no_categories(write):
+    with pytest.raises(StitchError, match=r"'kr 0.00'.*in the header"):
+        load(write(heater(price=[f"kr {row / 7:.2f}" for row in range(20)])))
+
+
 def test_thousands_with_a_point(write):
     path = write("rpm;action;reward\n1.111;up;0\n893;down;4\n")
     with pytest.raises(StitchError, match=r"line 2: 'rpm' is '1.111'.*--decimal ,"):

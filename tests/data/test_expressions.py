@@ -21,6 +21,7 @@ TABLE = pl.DataFrame(
         ("Temp / 2", [40, 40.5, 41.5]),
         ("CASE action WHEN 'a' THEN 1 ELSE 0 END", [1, 0, 1]),
         ("0", [0, 0, 0]),
+        (0, [0, 0, 0]),
     ],
 )
 def test_expressions(reward, expected, write):
@@ -57,3 +58,9 @@ def test_the_reward_of_steps_that_are_not_in_the_log():
     values = reward({"Temp": np.ones(2)}, {"action": np.array(["a", "b"])}, {"Temp": np.full(2, 4.0)})
     assert values.tolist() == [3, 2]
     assert StepReward(load(table, observations="Temp", reward="temp - cost")).others == ["cost"]
+    assert StepReward(load(table, observations="Temp", reward="temp - avg(temp)")).others
+
+
+def test_a_name_with_a_dot_needs_quotes():
+    with pytest.raises(StitchError, match=r'double quotes around the name: "next.gain"'):
+        load(TABLE.rename({"cost": "next.gain"}), reward="2 * next.gain")

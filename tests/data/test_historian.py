@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from quality.tasks import plant
@@ -59,6 +60,17 @@ def test_outages_days_and_shifts(write):
             load(path, cut=wrong, **ROLES)
 
 
+def test_days_are_those_of_the_clock_on_the_wall(write):
+    table = record().with_columns(pl.col("time").dt.replace_time_zone("Asia/Tokyo"))
+    for source in (table, write(table)):
+        assert load(source, cut="1d", **ROLES).lengths.tolist() == [24] * 3
+
+
+def test_a_pandas_index_is_the_time():
+    frame = pd.DataFrame(record()[np.r_[:30, 35:72]].to_dict(as_series=False)).set_index("time")
+    assert load(frame.rename_axis(None), **ROLES).lengths.tolist() == [30, 37]
+
+
 def test_weekends_are_no_outages_in_a_daily_log():
     table = record(140, minutes=1440).filter(pl.col("time").dt.weekday() < 7)
     assert load(pl.concat([table[:50], table[60:]]), **ROLES).lengths.tolist() == [50, 60]
@@ -111,6 +123,8 @@ def test_a_long_export_is_pivoted(write, assert_same):
     )
     with pytest.raises(StitchError, match=r"--actions.*temp, valve"):
         load(long)
+    with pytest.raises(StitchError, match="--pivot"):
+        load(other, **ROLES)
 
 
 @pytest.mark.parametrize(("good", "bad"), [("Good", "Bad"), (192, 24)])

@@ -66,6 +66,8 @@ class Options:
             raise StitchError(
                 f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16 or cp1252."
             ) from error
+        if isinstance(self.reward, int | float):
+            object.__setattr__(self, "reward", str(self.reward))
         for name in ("resample", "cut", "sheet"):
             if not isinstance(getattr(self, name), str | None):
                 raise StitchError(f"{name} must be text, not {getattr(self, name)!r}.")

@@ -19,8 +19,6 @@ FAULTS = (
     r"#(n/a|nv|value!|wert!|ref!|div/0!|num!|name\?|null!)|bad (input|value|data|quality)|i/o timeout"
     r"|comm fail(ure)?|no (good )?data|pt created|scan off|intf shut|calc failed|arc off-line"
 )
-FAULT = rf"(?i)^({FAULTS})$"
-NO_ACTION = rf"(?i)^({FAULTS}|na|n/a|nan|null|<na>|bad)$"
 STATUS = rf"(?i)^({FAULTS}|bad.*|uncertain.*|questionable|err(or)?|invalid|timeout|(over|under) ?range|\?+)$"
 TIMESTAMP = r"^\s*(\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[- ]\w{3}[- ]\d\d)|\d:\d\d"
 CURRENCY = r"[$€£¥₹₩₽%]|\b(?:usd|eur|gbp|chf|jpy|cny|inr|cad|aud|brl|sek|nok|dkk|pln)\b"
@@ -38,6 +36,16 @@ def text(column: pl.Series) -> pl.Series:
 
 def is_text(column: pl.Series) -> bool:
     return column.dtype in (pl.String, pl.Categorical, pl.Enum)
+
+
+def faults(column: pl.Series, is_action: bool) -> pl.Series:
+    """The labels that stand for no value. "NA" may be a region, and "Bad" a rating."""
+    labels, times = column.rename("label").drop_nulls().value_counts()
+    labels = labels.cast(pl.String)
+    is_fault = labels.str.contains(rf"(?i)^({FAULTS}{'|na|n/a|nan|null|<na>' * is_action})$")
+    if not labels.str.contains(r"(?i)good|^(ok|okay|fair|poor|fine|great|excellent|average|neutral)$").any():
+        is_fault |= (labels.str.to_lowercase() == "bad") & ((times < times.sum() / 5) | is_action)
+    return labels.filter(is_fault)
 
 
 def is_bad_quality(column: pl.Series) -> pl.Series:
@@ -88,7 +96,8 @@ class Parser:
             # Such as the hours of three shifts.
             return "times" if words.str.contains(r"\d{4}|\d:\d\d:").any() or len(words) > FEW else "names"
         units = words.str.replace(AMOUNT, "#")
-        if units.n_unique() == 1 and units[0].startswith("#") and not is_number.any():
+        is_amount = units[0].startswith("#") or words.str.contains(r"\d[.,]\d\d").sum() > FEW / 2
+        if units.n_unique() == 1 and is_amount and not is_number.any():
             return "numbers"  # "12 km" is refused as a number, and never taken for a name
         if words.str.contains(f"{CURRENCY}|^[-+(]?{AMOUNT}[-)]?$").all() and words.str.contains(r"\d").all():
             return "numbers"  # in several currencies, or with other marks

@@ -37,7 +37,7 @@ def open_tables(path: Path, options: Options) -> list[Table]:
         if arrow.recognises(path):
             frame = rllib.unpack_cells(arrow.read_frame(path), str(path))
             return [of_frame(frame, str(path), "Parquet or Arrow")]
-        return [_open_text(TextFile(str(path), partial(path.open, "rb"), options.encoding), options)]
+        return [_open_text(TextFile(str(path), lambda: path.open("rb"), options.encoding), options)]
 
 
 def _open_text(file: TextFile, options: Options) -> Table:

@@ -9,6 +9,8 @@ def to_polars(frame: Any) -> pl.DataFrame:
     """pandas is converted column by column, because Polars' own conversion needs PyArrow."""
     if isinstance(frame, pl.DataFrame):
         return frame
+    if frame.index.names == [None] and frame.index.dtype.kind == "M":
+        frame = frame.rename_axis("index")
     keys = [name for name in frame.index.names if name is not None and name not in frame]
     columns = []
     for name, column in (frame.reset_index(keys) if keys else frame).items():

@@ -47,6 +47,19 @@ def parser_of(table: Table, options: Options) -> cells.Parser:
 
 
 def make(table: Table, options: Options) -> Plan:
+    try:
+        return _make(table, options)
+    except StitchError as error:
+        parser, sample = parser_of(table, options), table.sample
+        if "no column" not in str(error) or options.pivot or table.sources or sample.width > 6:
+            raise
+        if not {"times", "names", "numbers"} <= {parser.kind(column) for column in sample}:
+            raise
+        hint = "If each row is one tag's sample, name the columns of tags and values with --pivot."
+        raise StitchError(f"{error} {hint}") from error
+
+
+def _make(table: Table, options: Options) -> Plan:
     columns, options = table.sample.columns, rllib.with_agents(options, table.sample)
     parser, formula, inputs = parser_of(table, options), None, list[str]()
     if callable(options.reward):

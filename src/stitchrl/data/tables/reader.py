@@ -125,6 +125,8 @@ def _find_episodes(store: Store, fields: Fields) -> tuple[Any, Flags | None, boo
     if columns := list(store.take_series("time")):
         keys.clock = timestamps.read(columns, store.parser)
     index, last = order.arrange(keys)
+    if options.cut and columns and not options.time_format:
+        keys.clock = timestamps.read(list(map(timestamps.on_the_wall, columns)), store.parser)
     last, continuing = record.cut(keys, index, last, options)
     if (copies := timing.check(keys, index, last, fields)).any():
         store.other_rows["repeated"] = int(copies.sum())

@@ -24,6 +24,7 @@ TOKEN = re.compile(
     r"""|(?!--|/\*)[-+*/%<>=!(),:|&^~\[\]]"""
 )
 QUERY_WORDS = {"select", "with", "table", "values"}  # a query could open other files, through read_csv
+OTHER_ROWS = {"over", "avg", "sum", "min", "max", "count", "median", "stddev", "variance", "first", "last"}
 
 
 class Expression:
@@ -55,6 +56,8 @@ class Expression:
             raise self._mistake("its last word belongs to nothing", columns)
         names = self._expression.meta.root_names()
         known = [*columns, *(n for n in names if any_column and fold(n) not in map(fold, columns))]
+        if any(fold(name) not in map(fold, known) for name in names) and self._unquoted(columns):
+            raise self._mistake("it has a name that is no column's", columns)
         self._names = {name: roles.find([name], known, option, source)[0] for name in names}
         self.columns = list(dict.fromkeys(self._names.values()))  # those that it reads, by the log's names
 
@@ -87,6 +90,7 @@ class Expression:
             )
         if stray := TOKEN.sub("", self.text).strip():
             raise self._mistake(f"{stray[0]!r} cannot stand there", columns)
+        self.reads_other_rows = any(word in OTHER_ROWS and after == "(" for word, after in pairwise(tokens))
         if QUERY_WORDS & set(tokens) or ("(", "from") in pairwise(tokens):
             raise self._mistake("it may read the log's own columns, but not hold a query", columns)
 
@@ -98,14 +102,17 @@ class Expression:
             return False
         return True
 
-    def _mistake(self, cause: str, columns: Sequence[str]) -> StitchError:
-        bare = [
+    def _unquoted(self, columns: Sequence[str]) -> list[str]:
+        return [
             name
             for name in columns
             if name.casefold() in self.text.casefold()
             and (not name.isidentifier() or name.lower() in QUERY_WORDS)
             and f'"{name}"' not in self.text
         ]
+
+    def _mistake(self, cause: str, columns: Sequence[str]) -> StitchError:
+        bare = self._unquoted(columns)
         mend = f'Put double quotes around the name: "{max(bare, key=len)}".' if bare else ""
         return StitchError(
             f'{self._title} is neither a column nor a SQL expression such as -abs("gap (m)" - 30) - '

@@ -41,6 +41,7 @@ class StepReward:
         self.observations, self.next_observations = list(self._observed.values()), list(self._next.values())
         self.actions = [name for name in needed if name in acted]
         self.others = [name for name in needed if name not in {*self._observed, *self._next, *acted}]
+        self.others += ["the log's other rows"] * self._expression.reads_other_rows
 
     def __call__(
         self, observations: Columns, actions: Columns, next_observations: Columns

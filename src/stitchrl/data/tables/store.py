@@ -173,8 +173,7 @@ class Store:
         if column.dtype == pl.Boolean and column.all():  # a flag that is written only where it is set
             column = column.fill_null(False)
         if column.dtype == pl.Categorical:
-            labels = column.unique().cast(pl.String).drop_nulls()
-            faults = labels.filter(labels.str.contains(cells.NO_ACTION if role == "actions" else cells.FAULT))
+            faults = cells.faults(column, is_action=role == "actions")
             if len(faults):
                 is_fault = column.is_in(faults.to_list()).fill_null(False)
                 if not self.parser.lenient:

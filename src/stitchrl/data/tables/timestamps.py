@@ -84,6 +84,13 @@ def read(columns: list[pl.Series], parser: cells.Parser) -> Times:
     return Times(array % DAY, "times of day") if undated else Times(array, "timestamps")
 
 
+def on_the_wall(column: pl.Series) -> pl.Series:
+    """Without its offsets or zone."""
+    if cells.is_text(column):
+        return cells.text(column).str.replace(r"(:\d\d(?:\.\d+)?)\s?(UTC|GMT)?[-+]\d\d?(:?\d\d)?$", "${1}")
+    return column.dt.replace_time_zone(None) if column.dtype == pl.Datetime else column
+
+
 def as_text(column: pl.Series) -> pl.Series:
     """Without the day in 1899 that Excel gives a time of day."""
     if column.dtype == pl.Datetime and column.dt.year().le(1904).all():
