@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 from figures import tables
+from tasks import METHODS
 
 import stitchrl
+from stitchrl.algos.dqn import QLearning
 from stitchrl.catalogue import algorithms
 
 ROOT = Path(__file__).parents[1]
@@ -35,9 +37,42 @@ def test_a_method_from_outside_the_package(tmp_path):
     assert stitchrl.load_policy(tmp_path / "run").origin.algo == "awr"
 
 
-def test_every_method_and_setting_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    names = {name for known in algorithms().values() for name in (known.name, *known.settings.model_fields)}
+def section(page, heading=None):
+    text = (ROOT / "docs" / page).read_text()
+    return (
+        re.search(rf"^(#+) {re.escape(heading)}\n(.*?)(?=^#{{1,3}} |\Z)", text, re.M | re.S)[2]
+        if heading
+        else text
+    )
+
+
+def own_pages(algo, kind):
+    """The text that a reader of this method's docs is sent to."""
+    sections = {"bc": "BC", "iql": "IQL", "bcq": "BCQ", "qdt": "QDT", "tsbc": "TS+BC"}
+    sections |= dict.fromkeys(["cql", "s4rl"], "CQL and S4RL") | dict.fromkeys(
+        ["td3bc", "rebrac"], "TD3+BC and ReBRAC"
+    )
+    pages = {
+        "edt": ["edt.md"],
+        "dt": ["edt.md"],
+        "qdt": ["edt.md"],
+        "aac": ["qedt.md"],
+        "qedt": ["qedt.md", "edt.md"],
+    }
+    if issubclass(algorithms()[algo, kind].method, QLearning):
+        pages[algo] = ["aem.md"]
+    texts = [
+        section("training.md", "Settings of every method"),
+        section("methods.md", "Settings, and what is our reading"),
+    ]
+    texts += [section("methods.md", sections[algo])] if algo in sections else []
+    return "".join(texts + [section(page) for page in pages.get(algo, [])])
+
+
+@pytest.mark.parametrize(("algo", "kind"), METHODS)
+def test_every_method_is_listed_and_its_settings_are_on_its_own_pages(algo, kind):
+    text, names = own_pages(algo, kind), algorithms()[algo, kind].settings.model_fields
+    assert re.search(rf"^\| \[.*`{algo}`", section("methods.md"), re.M)
     assert sorted(name for name in names if not re.search(rf"`{name}[`=]", text)) == []
 
 

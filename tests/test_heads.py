@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 from stitchrl.nets import critics, heads
 from stitchrl.nets.critics import QFunction
-from stitchrl.nets.heads import Categorical, make_head
+from stitchrl.nets.heads import Categorical
+from stitchrl.nets.modes import CHOICE_WEIGHT, make_head
 
 HEADS = {
     "label": Categorical(3),
@@ -58,13 +59,33 @@ def test_the_heaviest_hill_is_chosen(modes, chosen):
 def test_only_the_logged_actions_mode_imitates_it_and_is_guided():
     head, outputs = mixture((0.75, -0.5, 0.1), (0.25, 0.5, 0.1))
     width = heads.WIDTH_WEIGHT * (0.5 + math.log(0.1))  # the action is one deviation out
-    assert_close(
-        head.imitate(outputs, tensor([0.6])), tensor(0.01 + width + heads.CHOICE_WEIGHT * math.log(4))
-    )
+    assert_close(head.imitate(outputs, tensor([0.6])), tensor(0.01 + width + CHOICE_WEIGHT * math.log(4)))
     (slope,) = torch.autograd.grad(head.relax(outputs.requires_grad_(), near=tensor([0.6])), outputs)
     assert_close(slope, tensor([0, 0, 0, 0.75, 0, 0]))
     (slope,) = torch.autograd.grad(head.relax(outputs), outputs)
     assert_close(slope, tensor([0.75, 0, -3 / 16, 0, 0, 3 / 16]))  # a higher action wants the other mode
+
+
+@pytest.mark.parametrize(
+    ("modes", "own", "taken"),
+    [
+        ([(0.4, -0.5, 0.1), (0.6, 0.5, 0.1)], 0.0, 0.5),
+        ([(0.4, -0.5, 0.1), (0.6, 0.5, 0.1)], -0.1, -0.5),  # the nearer
+        ([(0.9, -0.5, 0.1), (0.1, 0.5, 0.1)], 0.45, 0.45),  # a rare mode is as good as any
+        ([(0.5, -0.5, 0.1), (0.5, 0.1, 0.1)], 0.9, 0.9),  # beyond them all, and not between
+        ([(0.2, -0.8, 0.1), (0.6, 0, 0.1), (0.2, 0.8, 0.1)], 0.05, 0.05),  # most still go straight on
+        ([(0.35, -0.8, 0.1), (0.3, 0, 0.1), (0.35, 0.8, 0.1)], 0.05, 0.8),  # most have turned
+    ],
+)
+def test_a_guard_moves_only_the_actions_that_lie_between_modes(modes, own, taken):
+    outputs = torch.cat([tensor([own]).atanh(), mixture(*modes)[1]])
+    assert make_head([0], len(modes), guarded=True).choose(outputs).item() == pytest.approx(taken, abs=1e-4)
+
+
+def test_a_guard_refuses_labels_that_never_went_together():
+    head, modes = make_head([2, 2], 2, guarded=True), [9.0, 0, 9, 0, 0.1, 0, 9, 0, 9, 0]
+    assert head.choose(tensor([1, 0, 0, 1, *modes])).tolist() == [0, 0]
+    assert head.choose(tensor([0, 1, 0, 1, *modes])).tolist() == [1, 1]
 
 
 def test_mixed_columns_keep_their_places():

@@ -185,6 +185,26 @@ def test_a_log_that_mostly_cannot_be_backed_up_is_refused():
         stitchrl.train(masked)
 
 
+def test_a_chunk_is_played_to_its_end_or_to_a_reset(tmp_path):
+    time = np.tile(np.arange(3), 40)
+    data = stitchrl.Dataset.from_arrays(
+        observations=np.stack([np.repeat(np.arange(40) % 2, 3), time], 1),
+        actions={
+            "size": (time + 0.5) * np.repeat(np.arange(40) % 2 * 2 - 1, 3),
+            "lamp": np.array([*"abc"])[time],
+        },
+        rewards=time,
+        terminals=time == 2,
+    )
+    stitchrl.train(data, "bc", steps=300, lr=0.02, chunk=3, hidden=16, holdout=0, out=tmp_path, quiet=True)
+    agent = stitchrl.load_policy(tmp_path).start(2)
+    played = [agent.act([[0, 0], [1, 0]], reset=[False, step == 2]) for step in range(4)]
+    assert ["".join(step["lamp"]) for step in played] == ["aa", "bb", "ca", "ab"]
+    sizes = [[-0.5, 0.5], [-1.5, 1.5], [-2.5, 0.5], [-0.5, 1.5]]
+    np.testing.assert_allclose([step["size"] for step in played], sizes, atol=0.3)
+    assert stitchrl.export(tmp_path, tmp_path / "chunks.onnx").agreement.different == 0
+
+
 def test_percent_bc_copies_only_the_best_episodes():
     data = valve_log("discrete")
     scores = [

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from stitchrl import Dataset
 from stitchrl.policy.scaling import Scaling
 from stitchrl.spaces import DiscreteActions, Observations, Task
+from stitchrl.training.edges import with_tolls
 from stitchrl.training.lookahead import Lookahead
 from stitchrl.training.replay import Episodes, Replay
 from stitchrl.training.returns import favoured_transitions, returns_to_go
@@ -119,3 +120,20 @@ def test_a_longer_episode_extends_the_horizon():
     replay = replay_of([([1, 1], True, True)], spare_rows=11)
     replay.extend(Episodes.of(dataset([([1] * 10, True, True)]), replay.scaling))
     assert returns_to_go(replay)[replay.episode_bounds()[0]].tolist() == [2, 10]
+
+
+def test_the_toll_is_for_a_logs_edge_and_not_for_its_thin_regions():
+    random = np.random.default_rng(0)
+    states = np.concatenate([random.normal(size=(3000, 2)), 100 + 8 * random.normal(size=(1000, 2))])
+    states[5] = 6, 6
+    data = Dataset.from_arrays(
+        observations=states,
+        actions=random.normal(size=4000),
+        rewards=random.choice([-2.0, 2.0], 4000),
+        terminals=np.arange(4000) == 3999,
+    )
+    replay = Replay(data, Scaling(data.task), torch.device("cpu"))
+    tolls = (replay.rewards - with_tolls(replay, 0.5).rewards)[:4000]
+    assert (tolls[4], tolls.max(), tolls.min()) == (1, 1, 0)
+    assert (tolls > 0).float().mean() == pytest.approx(0.2, abs=0.01)
+    assert tolls[3000:].mean() < 0.15

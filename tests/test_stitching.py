@@ -49,7 +49,7 @@ def test_edt_takes_the_good_ending_from_the_bad_start(length, discrete):
         ).mean_return
 
     assert score(-1) == 1
-    assert score(-1, margin=0.2) == 1
+    assert score(-1, margin=0) == 1
     assert score(-1, condition="sample") == 1
     assert score(-1, history=10) == 0
     assert score(1) == score(1, history=10) == 1

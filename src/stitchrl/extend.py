@@ -5,7 +5,16 @@ from stitchrl.nets.critics import QFunction
 from stitchrl.nets.mlp import mlp
 from stitchrl.policy.actor import Actor
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
-from stitchrl.training.method import Learner, Method, Phase, Settings, Sync, ValueSettings, frozen_copy
+from stitchrl.training.method import (
+    Handover,
+    Learner,
+    Method,
+    Phase,
+    Settings,
+    Sync,
+    ValueSettings,
+    frozen_copy,
+)
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay
 from stitchrl.training.returns import returns_to_go
@@ -15,6 +24,7 @@ __all__ = [
     "Batch",
     "DirectActor",
     "DirectConfig",
+    "Handover",
     "Learner",
     "Method",
     "Phase",

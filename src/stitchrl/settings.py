@@ -23,7 +23,7 @@ LARGEST = {  # by how the setting's name ends. For a list of widths, of each
     "batch_size": 2**20,
     **dict.fromkeys(("hidden", "width", "features", "bins"), 2**14),
     **dict.fromkeys(("context", "members", "samples", "copies", "neighbours", "backup_steps"), 2**12),
-    **dict.fromkeys(("layers", "modes", "passes", "frame_stack", "shift"), 2**8),
+    **dict.fromkeys(("layers", "modes", "chunk", "passes", "frame_stack", "shift"), 2**8),
 }
 MOST_WEIGHTS = 2 * 10**9  # of one network
 

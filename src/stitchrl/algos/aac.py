@@ -14,6 +14,7 @@ from stitchrl.nets.mlp import mlp
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.settings import Config, Fraction
 from stitchrl.training.distributed import process_group
+from stitchrl.training.edges import with_tolls
 from stitchrl.training.lookahead import Lookahead
 from stitchrl.training.method import MODES, CriticSettings, Handover, Method, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import ANY_ACTIONS, register
@@ -31,11 +32,13 @@ class GuidanceConfig(Config):
     even_share: Fraction = 0.25  # of the Bellman errors' weight. At 1, attention plays no part
     value_weight: NonNegativeFloat = 1.0  # against imitation
     focus: NonNegativeFloat = 2.0  # how much more a logged action counts for each deviation of advantage
+    caution: NonNegativeFloat = 1.0  # the toll at the log's edge, in usual rewards
 
 
 class AACSettings(CriticSettings, DirectConfig, GuidanceConfig):
     steps: PositiveInt = 24_000
     modes: PositiveInt = MODES
+    guarded: bool = True
 
 
 def values_of(critic: QFunction, observations: Tensor, actions: Tensor) -> Tensor:
@@ -56,19 +59,10 @@ def pessimistic(values: Tensor, pessimism: float) -> Tensor:
 def judge(
     critic: QFunction, batch: Batch | Window, outputs: Tensor, logged: Tensor, pessimism: float
 ) -> tuple[Tensor, Tensor]:
-    """A policy's outputs and the logged actions' values [..., K] -> its own values and their advantages, [...].
-
-    Each mode is valued where it made the logged action, so that imitation holds it near the log.
-    """
-
-    def value(near: Tensor | None) -> Tensor:
-        values = in_reward_units(critic.expected(batch.observations, outputs, batch.allowed, near))
-        return pessimistic(values, pessimism).mean(-1)
-
-    own = value(batch.actions)
-    with torch.no_grad():
-        advantages = logged.mean(-1) - (own if critic.head.modes == 1 else value(None))
-    return own, advantages
+    """A policy's outputs and the logged actions' values [..., K] -> its own values and their advantages, [...]."""
+    values = in_reward_units(critic.expected(batch.observations, outputs, batch.allowed, near=batch.actions))
+    own = pessimistic(values, pessimism).mean(-1)
+    return own, logged.mean(-1) - own.detach()
 
 
 def guided(
@@ -92,7 +86,7 @@ class AAC(Method):
     actor: DirectActor
 
     def __init__(self, replay: Replay, settings: AACSettings) -> None:
-        super().__init__(replay, settings)
+        super().__init__(with_tolls(replay, settings.caution), settings)
         sizes = replay.sizes
         self.actor = DirectActor(sizes, settings)
         self.critic = QFunction(
@@ -102,7 +96,7 @@ class AAC(Method):
         self.attention = mlp(
             2 * sizes.observations + self.actor.head.features + settings.members, (64,), settings.members
         )
-        self.lookahead = Lookahead(replay, settings.backup_steps, settings.discount)
+        self.lookahead = Lookahead(self.replay, settings.backup_steps, settings.discount)
 
     def sample(self) -> Batch:
         return self.lookahead.extend(super().sample())
@@ -122,7 +116,7 @@ class AAC(Method):
         head, outputs = self.actor.head, self.actor(batch.next_observations)
         if self.replay.sizes.discrete:
             return in_reward_units(self.target.expected(batch.next_observations, outputs, batch.next_allowed))
-        numbers, labels = head.embed(head.choose(outputs)).tensor_split([head.numbers], 1)
+        numbers, labels = head.relax(outputs).tensor_split([head.numbers], 1)
         actions = torch.cat([smoothed(numbers, 0.2, 0.5), labels], 1)
         return in_reward_units(self.target.of_embedded(batch.next_observations, actions))
 
@@ -148,4 +142,5 @@ class AAC(Method):
         weights = torch.full_like(costs, 1 / len(costs))
         weighted = (log_weights.exp() * squared(logged, targets)).sum(1)
         attention = attention_terms(log_weights, logged - targets, weighted, squared, kl_weight=1)
-        return guided(own, advantages, costs, weights, self.settings, process_group().mean) | attention
+        terms = guided(own, advantages, costs, weights, self.settings, process_group().mean)
+        return terms | attention | self.actor.head.guard_loss(outputs, batch.actions)

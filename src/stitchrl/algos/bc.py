@@ -8,14 +8,15 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from stitchrl.errors import StitchError
-from stitchrl.policy.feedforward import DirectActor, DirectConfig
+from stitchrl.policy.chunked import ChunkedActor, ChunkedConfig
+from stitchrl.policy.feedforward import DirectActor
 from stitchrl.training.method import MODES, Method, Phase, Settings, Terms
 from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.replay import Batch, Replay
 from stitchrl.training.returns import returns_to_go
 
 
-class BCSettings(Settings, DirectConfig):
+class BCSettings(Settings, ChunkedConfig):
     steps: PositiveInt = 20_000
     modes: PositiveInt = MODES
     top_percent: Annotated[float, Field(gt=0, le=100)] = 100.0  # of the episodes, by return
@@ -33,6 +34,12 @@ def best_steps(replay: Replay, percent: float) -> Tensor:
     return steps[torch.isin(steps - replay.timesteps[steps], best)]
 
 
+def actions_ahead(replay: Replay, rows: Tensor, steps: int) -> Tensor:
+    """The logged actions from each of the rows [B] on, [B, steps, A]. An episode's last one is held."""
+    offsets = torch.arange(steps, device=rows.device)
+    return replay.actions[rows[:, None] + torch.minimum(offsets, replay.remaining[rows, None] - 1)]
+
+
 @register("bc", BCSettings, ANY_ACTIONS)
 class BC(Method):
     paper = dict(steps=1_000_000, lr=3e-4, schedule="constant", modes=1)
@@ -41,7 +48,9 @@ class BC(Method):
 
     def __init__(self, replay: Replay, settings: BCSettings) -> None:
         super().__init__(replay, settings)
-        self.actor = DirectActor(replay.sizes, settings)
+        if settings.chunk > 1 and not replay.sequential:
+            raise StitchError("chunk needs steps in order, and this log's rows are shuffled transitions.")
+        self.actor = (ChunkedActor if settings.chunk > 1 else DirectActor)(replay.sizes, settings)
         self.rows = best_steps(replay, settings.top_percent)
 
     def sample(self) -> Batch:
@@ -51,8 +60,12 @@ class BC(Method):
         return [Phase(self.loss, [self.actor])]
 
     def loss(self, batch: Batch) -> Terms:
-        return {
-            "action": self.actor.head.imitate(
-                self.actor(batch.observations), batch.actions, batch.allowed
-            ).mean()
-        }
+        head, outputs, actions = self.actor.head, self.actor(batch.observations), batch.actions
+        if isinstance(actor := self.actor, ChunkedActor):
+            head, actions = (
+                actor.chunk_head,
+                actions_ahead(self.replay, batch.rows, actor.config.chunk).flatten(1),
+            )
+        return {"action": head.imitate(outputs, actions, batch.allowed).mean()} | head.guard_loss(
+            outputs, actions
+        )

@@ -23,6 +23,7 @@ class SequenceSettings(Settings):
 
 class DTSettings(SequenceSettings, WindowedConfig):
     modes: PositiveInt = MODES
+    guarded: bool = True
 
 
 @register("dt", DTSettings, ANY_ACTIONS)
@@ -70,4 +71,6 @@ class DT(Method):
     def loss(self, window: Window) -> Terms:
         outputs = self.actor(window.to_go, window.observations, window.actions, window.timesteps)
         costs = self.actor.head.imitate(outputs, window.actions, window.allowed)
-        return {"action": weighted_sum(costs, window.weights)}
+        return {"action": weighted_sum(costs, window.weights)} | self.actor.head.guard_loss(
+            outputs, window.actions, window.weights
+        )

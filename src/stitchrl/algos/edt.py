@@ -21,6 +21,10 @@ from stitchrl.training.windows import Window, Windows
 
 class EDTSettings(SequenceSettings, ElasticConfig):
     modes: PositiveInt = MODES
+    guarded: bool = True
+    margin: NonNegativeFloat = (
+        0.1  # without it, the search follows whichever history errs most on the hopeful side
+    )
     discount: Fraction = 1.0
     expectile: InnerFraction = 0.95
     return_weight: NonNegativeFloat = 0.001
@@ -70,6 +74,7 @@ class ElasticMethod(Method):
             "return": settings.return_weight * weighted_sum(returns, weights),
             "expectile": settings.expectile_weight * weighted_sum(maximum, weights),
             **self.action_terms(outputs, costs, window),
+            **actor.head.guard_loss(outputs, window.actions, weights),
             "observation": settings.observation_weight * weighted_sum(observation, window.next_weights),
         }
 
@@ -96,6 +101,7 @@ class EDT(ElasticMethod):
         condition="sample",
         expectile=0.99,
         modes=1,
+        margin=0.0,
     )
     paper_pixels = dict(
         encoder="drq",

@@ -11,6 +11,7 @@ from stitchrl.nets.heads import Bounded, normal_log_density
 from stitchrl.nets.mlp import mlp
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.settings import InnerFraction
+from stitchrl.training.edges import with_tolls
 from stitchrl.training.method import MODES, CriticSettings, Handover, Method, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.replay import Batch, Replay
@@ -18,6 +19,8 @@ from stitchrl.training.replay import Batch, Replay
 
 class IQLSettings(CriticSettings, DirectConfig):
     modes: PositiveInt = MODES
+    guarded: bool = True
+    caution: NonNegativeFloat = 1.0  # the toll at the log's edge, in usual rewards
     expectile: InnerFraction = 0.7  # τ
     beta: NonNegativeFloat = 3.0
     max_weight: PositiveFloat = 100.0
@@ -39,13 +42,14 @@ class IQL(Method):
         schedule="constant",
         reward_scaling="returns",
         modes=1,
+        caution=0.0,
     )
     replayable = True
     settings: IQLSettings
     actor: DirectActor
 
     def __init__(self, replay: Replay, settings: IQLSettings) -> None:
-        super().__init__(replay, settings)
+        super().__init__(with_tolls(replay, settings.caution), settings)
         sizes = replay.sizes
         self.actor = DirectActor(sizes, settings)
         # The paper's actor is a normal one, whose deviations are the same in every state.
@@ -91,4 +95,6 @@ class IQL(Method):
             costs = -normal_log_density((batch.actions - outputs.tanh()) / log_std.exp(), log_std).sum(1)
         else:
             costs = self.actor.head.imitate(outputs, batch.actions, batch.allowed)
-        return {"actor": advantage_weighted(costs, advantages, self.settings.beta, self.settings.max_weight)}
+        return {
+            "actor": advantage_weighted(costs, advantages, self.settings.beta, self.settings.max_weight)
+        } | self.actor.head.guard_loss(outputs, batch.actions)

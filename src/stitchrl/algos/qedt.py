@@ -42,12 +42,13 @@ class QEDT(ElasticMethod):
             lr=settings.critic_lr,
             discount=settings.critic_discount,
             schedule=settings.schedule,
-            modes=settings.modes,
+            modes=1,  # its actor never acts, so it needs no guard
         )
         shared = settings.model_dump(include=set(GuidanceConfig.model_fields))
         guide = AAC(self.replay.with_unit_rewards()[0], AACSettings.model_validate(own | shared))
         fit("critic", guide)
         self.critic = guide.critic.requires_grad_(False)
+        self.critic.head = self.actor.head  # it now reads the transformer's outputs
 
     def action_terms(self, outputs: Tensor, costs: Tensor, window: Window) -> Terms:
         logged = values_of(self.critic, window.observations, window.actions)

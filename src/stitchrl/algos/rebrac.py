@@ -26,6 +26,7 @@ class ReBRAC(TD3):
         schedule="constant",
         reward_scaling="none",
         modes=1,
+        caution=0.0,
     )
     settings: ReBRACSettings
 
@@ -34,8 +35,7 @@ class ReBRAC(TD3):
         logged = self.replay.remaining[batch.rows] > 1  # no action follows an episode's last
         return super().next_value(batch, next_actions) - self.settings.critic_penalty * distance * logged
 
-    def actor_loss(self, batch: Batch) -> Terms:
-        values, imitation = self.actor_terms(batch)
+    def balance(self, values: Tensor, imitation: Tensor) -> Terms:
         return {
             "actor": -relative_value(values.amin(0), process_group().mean),
             "imitation": self.settings.actor_penalty

@@ -4,20 +4,20 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from stitchrl.algos.losses import Pooling, backup, favour, twin_error
+from stitchrl.algos.losses import Pooling, backup, twin_error
 from stitchrl.nets.critics import QFunction
-from stitchrl.nets.heads import Mixture
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.training.distributed import process_group
+from stitchrl.training.edges import with_tolls
 from stitchrl.training.method import MODES, CriticSettings, Method, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay
 
-MODE_FOCUS = 2.0  # as AAC's `focus`
-
 
 class TD3Settings(CriticSettings, DirectConfig):
     modes: PositiveInt = MODES
+    guarded: bool = True
+    caution: NonNegativeFloat = 1.0  # the toll at the log's edge, in usual rewards
     layer_norm: bool = True  # in the critics
     target_noise: NonNegativeFloat = 0.2
     noise_clip: NonNegativeFloat = 0.5
@@ -35,13 +35,13 @@ def smoothed(actions: Tensor, noise: float, clip: float) -> Tensor:
 
 
 class TD3(Method):
-    """Twin critics, a smoothed target action and a delayed actor. Each variant gives its own `actor_loss`."""
+    """Twin critics, a smoothed target action and a delayed actor. Each variant gives its own `balance`."""
 
     replayable = True
     settings: TD3Settings
 
     def __init__(self, replay: Replay, settings: TD3Settings) -> None:
-        super().__init__(replay, settings)
+        super().__init__(with_tolls(replay, settings.caution), settings)
         sizes = replay.sizes
         self.actor = DirectActor(sizes, settings)
         self.critics = QFunction(
@@ -65,7 +65,7 @@ class TD3(Method):
     def critic_loss(self, batch: Batch) -> Terms:
         settings = self.settings
         with torch.no_grad():
-            next_actions = self.actor.head.choose(self.target_actor(batch.next_observations))
+            next_actions = self.actor.head.mean(self.target_actor(batch.next_observations))
             next_actions = smoothed(next_actions, settings.target_noise, settings.noise_clip)
             targets = backup(batch, self.next_value(batch, next_actions), settings.discount)
         values = self.critics(batch.observations, batch.actions)
@@ -74,19 +74,14 @@ class TD3(Method):
     def next_value(self, batch: Batch, next_actions: Tensor) -> Tensor:
         return self.target(batch.next_observations, next_actions).amin(0)
 
-    def actor_terms(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The values [2, B] of the actor's actions in the logged ones' modes, and its mean cost of imitation."""
+    def actor_loss(self, batch: Batch) -> Terms:
         head, outputs = self.actor.head, self.actor(batch.observations)
         values = self.critics.expected(batch.observations, outputs, near=batch.actions)
-        costs = head.imitate(outputs, batch.actions)
-        if isinstance(head, Mixture):  # no slope leads from one mode to a better one, so their weights must
-            with torch.no_grad():
-                gains = (values - self.critics.expected(batch.observations, outputs)).mean(0)
-            shares = favour(gains, torch.full_like(gains, 1 / len(gains)), MODE_FOCUS, process_group().mean)
-            costs = costs + (shares - 1) * head.choice_cost(outputs, batch.actions)
-        return values, costs.mean()
+        terms = self.balance(values, head.imitate(outputs, batch.actions).mean())
+        return terms | head.guard_loss(outputs, batch.actions)
 
-    def actor_loss(self, batch: Batch) -> Terms:
+    def balance(self, values: Tensor, imitation: Tensor) -> Terms:
+        """The actor's terms, from its actions' values [2, B] and its mean cost of imitation."""
         raise NotImplementedError
 
 
@@ -105,11 +100,11 @@ class TD3BC(TD3):
         layer_norm=False,
         reward_scaling="none",
         modes=1,
+        caution=0.0,
     )
     settings: TD3BCSettings
 
-    def actor_loss(self, batch: Batch) -> Terms:
-        values, imitation = self.actor_terms(batch)
+    def balance(self, values: Tensor, imitation: Tensor) -> Terms:
         return {
             "actor": -self.settings.alpha * relative_value(values[0], process_group().mean),
             "imitation": imitation,

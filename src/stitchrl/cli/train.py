@@ -31,8 +31,8 @@ def train(
     Args:
         logs: Files, folders or names, as for `inspect`. Logs of different tasks train one policy for them all.
         out: The run's folder.
-        algo: qedt, edt, dt, qdt, aac, bc, iql or cql; for discrete actions also aem, dqn, ensemble, rem, qrdqn or
-            bcq; for continuous ones also td3bc, rebrac, s4rl or tsbc. By default, one that suits the log.
+        algo: qedt, edt, dt, aac, bc or iql; for discrete actions also aem, dqn, ensemble, rem, qrdqn, bcq, cql or
+            qdt; for continuous ones also td3bc, rebrac, s4rl, tsbc, cql or qdt. By default, one that suits the log.
         env: The Gymnasium id that the log came from. The run remembers it. For several tasks, repeat it for
             each log.
         env_settings: A setting of the simulator as KEY=VALUE, for the run to remember. May be repeated.

@@ -11,15 +11,13 @@ import torch
 from torch import Tensor, nn
 
 LOG_STDS = math.log(0.01), 0.0  # of a mode. Without a floor, an action that repeats has an endless density
-# Beside a squared error. The modes' weights and widths need less of a network than their places do.
-CHOICE_WEIGHT, WIDTH_WEIGHT = 0.1, 0.05
+WIDTH_WEIGHT = 0.05  # beside a squared error: a mode's width needs less of a network than its place does
 
 
 class Head:
     outputs: int  # that the network must give
     features: int  # of an embedded action: its numbers, then each label one-hot
     numbers: int  # continuous columns
-    modes = 1
 
     def blank(self, *shape: int) -> Tensor:
         """Zeros in the form of actions."""
@@ -66,6 +64,12 @@ class Head:
     def imitate(self, outputs: Tensor, actions: Tensor, allowed: Tensor | None = None) -> Tensor:
         """The cost of copying `actions`, [...]: a mean squared error for numbers, and cross-entropy for labels."""
         return -self.log_likelihood(outputs, actions, allowed)
+
+    def guard_loss(
+        self, outputs: Tensor, actions: Tensor, weights: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """What a method adds to its terms, to fit a `Guarded` head's modes. `weights` are the steps' in a mean."""
+        return {}
 
     def distance(self, outputs: Tensor) -> Tensor:
         """Between each two of K modes: [..., K, outputs] -> [..., K, K]. Above 1, they have a valley between them."""
@@ -226,94 +230,6 @@ class _Embedding(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(self.head.embed(input))
-
-
-class Mixture(Head):
-    """Several modes, each a whole action, so that columns which go together stay together.
-
-    The outputs are K blocks: a mode's own outputs, then the logit of its weight.
-    """
-
-    def __init__(self, mode: Head, modes: int) -> None:
-        self.mode, self.modes = mode, modes
-        self.outputs, self.features, self.numbers = modes * (mode.outputs + 1), mode.features, mode.numbers
-
-    def blank(self, *shape: int) -> Tensor:
-        return self.mode.blank(*shape)
-
-    def embed(self, actions: Tensor) -> Tensor:
-        return self.mode.embed(actions)
-
-    def embedding(self, width: int) -> nn.Module:
-        return self.mode.embedding(width)
-
-    @torch.no_grad()
-    def initialise(self, layer: nn.Module) -> None:
-        """Modes that start in one place tend to stay there, at the average."""
-        biases = layer.get_parameter("bias").view(self.modes, -1)
-        places = torch.linspace(-1, 1, self.modes)[torch.rand(self.modes, self.features).argsort(0)]
-        biases[:, : self.numbers] += places[:, : self.numbers]
-        biases[:, -1 - self.features + self.numbers : -1] += places[:, self.numbers :]
-
-    def mean(self, outputs: Tensor, allowed: Tensor | None = None) -> Tensor:
-        modes, logits = self._split(outputs)
-        return self._blend(self._heaviest(modes.detach(), logits.detach()), modes)
-
-    def decode(self, features: Tensor) -> Tensor:
-        return self.mode.decode(features)
-
-    def relax(self, outputs: Tensor, allowed: Tensor | None = None, near: Tensor | None = None) -> Tensor:
-        modes, logits = self._split(outputs)
-        if near is not None:
-            return self._harden(self._blend(self._shares(modes, logits, near), modes))
-        soft = self._blend(logits.softmax(-1), modes.detach())
-        return self._harden(self.mean(outputs) + (soft - soft.detach()))
-
-    def sample(self, outputs: Tensor, allowed: Tensor | None = None) -> Tensor:
-        (modes, logits), choice = self._split(outputs), Categorical(self.modes)
-        return self.mode.sample(taken(modes.mT, choice.sample(logits)))
-
-    def log_likelihood(self, outputs: Tensor, actions: Tensor, allowed: Tensor | None = None) -> Tensor:
-        modes, logits = self._split(outputs)
-        return (logits.log_softmax(-1) + self.mode.log_likelihood(modes, actions[..., None, :])).logsumexp(-1)
-
-    def imitate(self, outputs: Tensor, actions: Tensor, allowed: Tensor | None = None) -> Tensor:
-        """Expectation-maximisation's bound. It keeps a squared error's size, and so its balance with a critic."""
-        modes, logits = self._split(outputs)
-        costs = self.mode.imitate(modes, actions[..., None, :]) - CHOICE_WEIGHT * logits.log_softmax(-1)
-        return (self._shares(modes, logits, actions) * costs).sum(-1)
-
-    def choice_cost(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        """The part of `imitate` that trains the modes' weights."""
-        modes, logits = self._split(outputs)
-        return -CHOICE_WEIGHT * (self._shares(modes, logits, actions) * logits.log_softmax(-1)).sum(-1)
-
-    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = outputs.unflatten(-1, (self.modes, -1))
-        return blocks[..., :-1], blocks[..., -1]
-
-    @torch.no_grad()
-    def _shares(self, modes: Tensor, logits: Tensor, actions: Tensor) -> Tensor:
-        """How likely each mode is to have made the actions, [..., K]."""
-        return (logits + self.mode.log_likelihood(modes, actions[..., None, :])).softmax(-1)
-
-    def _heaviest(self, modes: Tensor, logits: Tensor) -> Tensor:
-        """Weights [..., K] over the heaviest group of modes that overlap. One hill is often fitted by several."""
-        groups = logits.softmax(-1)[..., None, :] * (-self.mode.distance(modes)).exp()  # [..., K, K]
-        weights = taken(groups.mT, groups.sum(-1).argmax(-1))
-        return weights / weights.sum(-1, keepdim=True)
-
-    def _blend(self, weights: Tensor, modes: Tensor) -> Tensor:
-        return (weights[..., None] * self.mode.mean(modes)).sum(-2)
-
-
-def make_head(label_counts: Sequence[int], modes: int = 1, *, discrete: bool = False) -> Head:
-    """The head for an action space's `label_counts`. `discrete` is for one bare label, which needs no modes."""
-    if discrete:
-        return Categorical(label_counts[0])
-    numeric = Normal if modes > 1 else Bounded
-    head = Product(label_counts, numeric) if any(label_counts) else numeric(len(label_counts))
-    return Mixture(head, modes) if modes > 1 else head
 
 
 def normal_log_density(deviations: Tensor, log_std: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from stitchrl.errors import StitchError
-from stitchrl.nets.heads import Head, forbid, make_head
+from stitchrl.nets.heads import Categorical, Head, forbid
+from stitchrl.nets.modes import make_head
 from stitchrl.settings import Config, Fraction
 
 
@@ -19,14 +20,15 @@ class Sizes(Config):
     horizon: PositiveInt  # the longest episode
     label_counts: tuple[NonNegativeInt, ...] = ()  # of mixed actions' columns
 
-    def head(self, modes: int = 1) -> Head:
+    def head(self, modes: int = 1, guarded: bool = False) -> Head:
         if self.discrete:
-            return make_head([self.actions], discrete=True)
-        return make_head(self.label_counts or [0] * self.actions, modes)
+            return Categorical(self.actions)
+        return make_head(self.label_counts or [0] * self.actions, modes, guarded)
 
 
 class HeadConfig(Config):
     modes: PositiveInt = 1  # of numbers and mixed actions. At 1, the policy learns their average
+    guarded: bool = False  # learn one action, and take a mode only where that falls between them
     # Draw a discrete action from this share of the likeliest. At 0, take the best.
     top_actions: Fraction = 0.0
 
@@ -67,7 +69,7 @@ class Actor(nn.Module):
         self.sizes = sizes
         # A method's settings extend its actor's. Only the actor's part is saved with the policy.
         self.config = self.Config(**{key: getattr(config, key) for key in self.Config.model_fields})
-        self.head = sizes.head(getattr(self.config, "modes", 1))
+        self.head = sizes.head(getattr(self.config, "modes", 1), getattr(self.config, "guarded", False))
 
     def initial_memory(self, batch: int) -> Memory:
         return {}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stitchrl.device import choose_device
 from stitchrl.errors import StitchError, choices
-from stitchrl.policy import elastic, ensemble, feedforward, windowed  # noqa: F401  (they register actors)
+from stitchrl.policy import chunked, elastic, ensemble, feedforward, windowed  # noqa: F401  (they register actors)
 from stitchrl.policy.actor import ACTORS, Actor, Sizes
 from stitchrl.policy.agent import Agent
 from stitchrl.policy.scaling import Scaling

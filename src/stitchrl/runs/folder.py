@@ -23,7 +23,8 @@ _SNAPSHOT = re.compile(r"policy-\d+\.safetensors")
 _ONCE_FIXED: dict[tuple[str, ...], dict[str, Any]] = {
     ("target_period", "independent"): {"penalty": "huber", "alpha": 0, "sparsity": 0, "favour_best": False},
     ("kl_weight", "attention_hidden"): {"even_share": 0},
-    **{(sign,): {"modes": 1} for sign in ("top_percent", "expectile", "context", "target_noise", "focus")},
+    **{(sign,): {"modes": 1} for sign in ("top_percent", "context")},
+    **{(sign,): {"modes": 1, "caution": 0} for sign in ("max_weight", "target_noise", "focus")},
 }
 
 
