@@ -169,7 +169,9 @@ def _choices(values: NDArray[Any]) -> tuple[DiscreteActions, NDArray[np.int64]]:
     if labels.dtype.kind != "U":
         # By way of text, so that the float32 nearest to 0.1 is answered as 0.1.
         labels = (
-            labels.astype(np.int64) if (labels == labels // 1).all() else labels.astype(str).astype(float)
+            labels.astype(np.int64)
+            if ((labels == labels // 1) & (np.abs(labels) < 2**53)).all()
+            else labels.astype(str).astype(float)
         )
     return DiscreteActions(labels=tuple(labels.tolist())), indices
 

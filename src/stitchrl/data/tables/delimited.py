@@ -16,7 +16,7 @@ from stitchrl.data.tables.table import SAMPLE_ROWS, RowBlock, Table
 from stitchrl.data.tables.text import TextFile
 from stitchrl.errors import StitchError
 
-BLOCK_SIZE = 1 << 23  # characters
+BLOCK_SIZE = 1 << 22  # characters
 SEPARATORS = "\t;|,"  # the comma loses a tie, because it also appears in numbers
 
 
