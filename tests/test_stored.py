@@ -86,6 +86,7 @@ def make_archive(folder, only):
     ).save(folder / "frames")
     others = [
         ("multitask", ["discrete", "continuous"], dict(algo="edt", width=4, layers=1)),
+        ("chunks", "mixed", dict(algo="bc", hidden=4, chunk=2)),
         ("pixels", "frames", dict(algo="bc", hidden=4, encoder="drq", features=2, batch_size=2)),
     ]
     for name, log, arguments in [] if only else others:

@@ -1,10 +1,10 @@
 """Behaviour cloning, of the whole log or of its best episodes (percent-BC)."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from stitchrl.errors import StitchError
@@ -21,6 +21,12 @@ class BCSettings(Settings, ChunkedConfig):
     modes: PositiveInt = MODES
     top_percent: Annotated[float, Field(gt=0, le=100)] = 100.0  # of the episodes, by return
 
+    @model_validator(mode="before")
+    @classmethod
+    def _guard_single_steps(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """An average is steadier than a mode on a small log, but a chunk is there to commit to one."""
+        return {"guarded": str(given.get("chunk", 1)) == "1"} | given
+
 
 def best_steps(replay: Replay, percent: float) -> Tensor:
     """The rows of the best `percent` of the episodes."""
@@ -35,9 +41,9 @@ def best_steps(replay: Replay, percent: float) -> Tensor:
 
 
 def actions_ahead(replay: Replay, rows: Tensor, steps: int) -> Tensor:
-    """The logged actions from each of the rows [B] on, [B, steps, A]. An episode's last one is held."""
+    """The logged actions from each of the rows [B] on, end to end. An episode's last one is held."""
     offsets = torch.arange(steps, device=rows.device)
-    return replay.actions[rows[:, None] + torch.minimum(offsets, replay.remaining[rows, None] - 1)]
+    return replay.actions[rows[:, None] + torch.minimum(offsets, replay.remaining[rows, None] - 1)].flatten(1)
 
 
 @register("bc", BCSettings, ANY_ACTIONS)
@@ -52,6 +58,9 @@ class BC(Method):
             raise StitchError("chunk needs steps in order, and this log's rows are shuffled transitions.")
         self.actor = (ChunkedActor if settings.chunk > 1 else DirectActor)(replay.sizes, settings)
         self.rows = best_steps(replay, settings.top_percent)
+        if isinstance(self.actor, ChunkedActor) and not replay.scaling.vision:
+            chunks = actions_ahead(replay, self.rows, settings.chunk)
+            self.actor.fit_trend(replay.observations[self.rows], chunks)
 
     def sample(self) -> Batch:
         return self.replay.sample(self.settings.batch_size, self.rows)
@@ -62,10 +71,8 @@ class BC(Method):
     def loss(self, batch: Batch) -> Terms:
         head, outputs, actions = self.actor.head, self.actor(batch.observations), batch.actions
         if isinstance(actor := self.actor, ChunkedActor):
-            head, actions = (
-                actor.chunk_head,
-                actions_ahead(self.replay, batch.rows, actor.config.chunk).flatten(1),
-            )
+            chunks = actions_ahead(self.replay, batch.rows, actor.config.chunk)
+            head, actions = actor.chunk_head, actor.remainder(batch.observations, chunks)
         return {"action": head.imitate(outputs, actions, batch.allowed).mean()} | head.guard_loss(
             outputs, actions
         )

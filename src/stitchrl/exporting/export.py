@@ -147,6 +147,9 @@ def _drop_unused_inputs(model: ir.Model) -> None:
     from onnx_ir.passes.common import RemoveUnusedNodesPass
 
     graph = model.graph
+    for node in graph:  # the tracer takes the batch's size from whichever input it likes
+        if node.op_type == "Shape" and node.inputs[0] in graph.inputs and node.attributes.get_int("end") == 1:
+            node.replace_input_with(0, graph.inputs[0])
     needed = _sources([value for value in graph.outputs if not str(value.name).startswith(NEXT)])
     carried = {str(value.name).removeprefix(NEXT): value for value in graph.outputs}
     while (
