@@ -14,11 +14,12 @@ from tasks import play_along, same_weights
 
 import stitchrl
 from stitchrl.catalogue import algorithms, find
+from stitchrl.catalogue.defaults import IMAGES
 from stitchrl.training.returns import returns_to_go
 from stitchrl.training.trainer import Trainer
 
 ALGOS = sorted(
-    name for (name, kind), known in algorithms().items() if kind == "discrete" and known.method.pixels
+    name for (name, kind), known in algorithms().items() if kind == "discrete" and known.method in IMAGES
 )
 
 
