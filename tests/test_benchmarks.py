@@ -27,7 +27,7 @@ def test_every_method_has_a_case():
 
 def test_the_plain_edt_has_our_loss():
     algorithm, data = find("edt", "continuous"), stitchrl.Dataset.from_arrays(**made_up(2000))
-    settings = algorithm.resolve(None, {"width": 16, "context": 5, "mixed_precision": False})
+    settings = algorithm.resolve(None, {"width": 16, "modes": 1, "context": 5, "mixed_precision": False})
     edt = build(algorithm, settings, data, torch.device("cpu"))
     window = edt.windows.gather(torch.tensor([0, 40, 1500]), torch.full((3,), 5))
     parts = window.observations, edt.actor.returns.scale(window.to_go), window.actions, window.timesteps

@@ -43,7 +43,8 @@ def method(algo, discrete=False, rewards=(1, 2, 3), **settings):
         discrete=discrete,
     )
     algorithm = find(algo, data.task.actions.kind)
-    settings |= {"modes": 1} if "modes" in algorithm.settings.model_fields else {}
+    plain = {"modes": 1, "bounded": False}
+    settings |= {key: plain[key] for key in plain.keys() & algorithm.settings.model_fields}
     return build(algorithm, algorithm.resolve(None, settings), data, torch.device("cpu"))
 
 

@@ -9,11 +9,14 @@ import torch
 from tasks import METHODS, play_along, same_weights, small, valve_log
 
 import stitchrl
-from stitchrl.algos.dqn import DQNSettings
 from stitchrl.catalogue import find
+from stitchrl.policy.scaling import Scaling
 from stitchrl.training import loop
+from stitchrl.training.method import Handover
+from stitchrl.training.replay import Replay
 from stitchrl.training.trainer import build
 from stitchrl.training.update import Update
+from stitchrl.training.values import value_range
 
 every_method = pytest.mark.parametrize(("algo", "kind"), METHODS)
 IMITATORS = {"bc", "tsbc"}
@@ -229,10 +232,26 @@ def test_a_rare_disaster_counts_in_full(algo):
     assert policy.start().act([[0.0]]).tolist() == [0]
 
 
-def test_values_beyond_the_possible_are_reported(capsys):
-    method = build(find("dqn", "discrete"), DQNSettings(), valve_log("discrete"), torch.device("cpu"))
+@pytest.mark.parametrize(("algo", "kind"), [("dqn", "discrete"), ("td3bc", "continuous"), ("aac", "mixed")])
+def test_impossible_values_are_not_backed_up_and_their_policy_is_not_kept(algo, kind):
+    algorithm = find(algo, kind)
+    method = build(algorithm, algorithm.resolve(None, {}), valve_log(kind), torch.device("cpu"))
     method.calibrate(method.observe)
-    assert capsys.readouterr().err == ""
-    method.actor.q.net[-1].bias.data += 200
-    method.calibrate(method.observe)
-    assert "not to be trusted" in " ".join(capsys.readouterr().err.split())
+    for name, weight in method.named_parameters():
+        weight.data += 1e4 * name.endswith("bias") * (not name.startswith(("actor.net", "target_actor")))
+    batch = method.sample()
+    terms, _ = Handover.of(method.phases()[0].loss(batch))
+    assert (method.next_values(batch).max() if algo == "dqn" else terms["value"]) <= 0  # rewards are costs
+    with pytest.raises(stitchrl.StitchError, match="beyond anything that the log's rewards allow"):
+        method.calibrate(method.observe)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "discount", "expected"),
+    [([1, -2, 10], 0.5, (-4, 10)), ([0, 0, 1], 1, (0, 1)), ([-1, -1, 5], 1, (-np.inf, 5))],
+)
+def test_the_possible_values(rewards, discount, expected):
+    data = stitchrl.Dataset.from_arrays(
+        observations=np.eye(3), actions=[0, 1, 0], rewards=rewards, terminals=[False, False, True]
+    )
+    assert value_range(Replay(data, Scaling(data.task), torch.device("cpu")), discount) == expected

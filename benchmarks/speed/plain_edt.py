@@ -69,7 +69,7 @@ def plain_loss(actor, observation_head, settings, observations, to_go, actions, 
 
 def trainer(arrays, episode, settings, device):
     """A function that makes one update, on a log whose episodes all have `episode` steps."""
-    settings = EDTSettings(modes=1, **settings)
+    settings = EDTSettings(**settings | {"modes": 1})
     seen, actions, rewards = (
         torch.as_tensor(arrays[name], device=device).unflatten(0, (-1, episode))
         for name in ("observations", "actions", "rewards")

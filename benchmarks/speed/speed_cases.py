@@ -69,6 +69,10 @@ METHODS = {
     "qedt": Method("qedt", False, TRANSFORMER | {"critic_steps": 1}, 60),
     "tsbc": Method("tsbc", False, WIDE | {"passes": 1, "model_steps": 1, "value_steps": 1}, 1, rows=10_000),
 }
+PLAIN_LOSSES = {"modes": 1, "caution": 0.0, "bounded": False}  # as the other side's
+for _method in METHODS.values():
+    _fields = find(_method.algo, "discrete" if _method.discrete else "continuous").settings.model_fields
+    _method.settings.update({key: value for key, value in PLAIN_LOSSES.items() if key in _fields})
 
 
 class Side(NamedTuple):

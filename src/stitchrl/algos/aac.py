@@ -16,9 +16,10 @@ from stitchrl.settings import Config, Fraction
 from stitchrl.training.distributed import process_group
 from stitchrl.training.edges import with_tolls
 from stitchrl.training.lookahead import Lookahead
-from stitchrl.training.method import MODES, CriticSettings, Handover, Method, Phase, Sync, Terms, frozen_copy
+from stitchrl.training.method import MODES, CriticSettings, Handover, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.replay import Batch, Replay
+from stitchrl.training.values import ValueMethod
 from stitchrl.training.windows import Window
 
 VALUE_SCALE = 10.0  # values reach tens of unit rewards, which a fresh network would take long to grow to
@@ -80,7 +81,7 @@ def guided(
 
 
 @register("aac", AACSettings, ANY_ACTIONS)
-class AAC(Method):
+class AAC(ValueMethod):
     replayable = True
     settings: AACSettings
     actor: DirectActor
@@ -97,6 +98,9 @@ class AAC(Method):
             2 * sizes.observations + self.actor.head.features + settings.members, (64,), settings.members
         )
         self.lookahead = Lookahead(self.replay, settings.backup_steps, settings.discount)
+
+    def logged_values(self, observations: Tensor, actions: Tensor) -> Tensor:
+        return values_of(self.critic, observations, actions)
 
     def sample(self) -> Batch:
         return self.lookahead.extend(super().sample())
@@ -129,7 +133,7 @@ class AAC(Method):
         features = [batch.observations, actions, batch.next_observations, following - following.mean(1, True)]
         log_weights = self.attention(torch.cat(features, 1)).log_softmax(1)
         values = values_of(self.critic, batch.observations, batch.actions)
-        targets = backup(batch, pessimistic(following, settings.pessimism), settings.discount)
+        targets = backup(batch, self.bound(pessimistic(following, settings.pessimism)), settings.discount)
         errors = (floored(log_weights, settings.even_share) * squared(values, targets)).sum(1)
         return Handover(
             {"bellman": errors.mean(), "value": targets.mean()}, (log_weights, values.detach(), targets)

@@ -52,6 +52,7 @@ class CQL(SAC):
         samples=10,
         initial_temperature=1.0,
         reward_scaling="none",
+        bounded=False,
     )
     settings: CQLSettings
 

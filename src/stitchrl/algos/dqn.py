@@ -8,20 +8,20 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from stitchrl.algos.losses import backup, conservative_gap, huber, squared, taken
-from stitchrl.console import stderr
 from stitchrl.nets.heads import forbid
 from stitchrl.policy.ensemble import ConstrainedActor, EnsembleConfig, MeanActor
 from stitchrl.settings import Fraction
-from stitchrl.training.method import Handover, Method, Phase, Sync, Terms, ValueSettings, frozen_copy
+from stitchrl.training.method import BoundedSettings, Handover, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay, in_chunks
 from stitchrl.training.returns import favoured_transitions
+from stitchrl.training.values import ValueMethod
 
 QActor = MeanActor | ConstrainedActor
 CALIBRATION_STATES = 10_000
 
 
-class QSettings(ValueSettings, EnsembleConfig):
+class QSettings(BoundedSettings, EnsembleConfig):
     steps: PositiveInt = 36_000
     batch_size: PositiveInt = 200
     lr: PositiveFloat = 3e-3
@@ -35,7 +35,7 @@ class QSettings(ValueSettings, EnsembleConfig):
     familiar_share: Fraction = 0.99  # of the log's states, whose disagreement lies within the limit
 
 
-class QLearning(Method):
+class QLearning(ValueMethod):
     """Q heads with a target copy. Each method of the family gives its own `bellman`."""
 
     # The AEM authors' settings, for their method and its baselines.
@@ -48,12 +48,12 @@ class QLearning(Method):
         reward_scaling="none",
         penalty="huber",
         alpha=0.0,
+        bounded=False,
     )
     replayable = True
     Actor: type[QActor] = MeanActor
     settings: QSettings
     actor: QActor
-    warned = False
 
     def __init__(self, replay: Replay, settings: QSettings) -> None:
         super().__init__(replay, settings)
@@ -77,35 +77,23 @@ class QLearning(Method):
     def syncs(self) -> list[Sync]:
         return [Sync(self.actor.q, self.target, self.settings.target_rate, self.settings.target_period)]
 
+    def logged_values(self, observations: Tensor, actions: Tensor) -> Tensor:
+        return taken(self.actor.q(observations), actions)
+
     def calibrate(self, observe: Callable[[Tensor], Tensor]) -> None:
-        steps, settings, actor = self.replay.steps(), self.settings, self.actor
-        spaced = torch.linspace(0, len(steps) - 1, CALIBRATION_STATES, dtype=torch.float64)
-        rows = steps[spaced.long().unique()]
-
-        def summary(chunk: Tensor) -> Tensor:
-            values, features = actor.q.with_features(observe(chunk))
-            return torch.cat([taken(values, self.replay.actions[chunk]).mean(1, keepdim=True), features], 1)
-
-        values, features = in_chunks(summary, rows).tensor_split([1], 1)
-        if isinstance(actor, MeanActor) and actor.disagreement:
+        super().calibrate(observe)
+        if isinstance(actor := self.actor, MeanActor) and actor.disagreement:
+            rows = self.spaced_steps(CALIBRATION_STATES)
+            features = in_chunks(lambda chunk: actor.q.with_features(observe(chunk))[1], rows)
             actor.disagreement.fit(features)
-            if settings.disagreement_limit is None:
-                limit = actor.disagreement(features).quantile(settings.familiar_share).item()
+            if self.settings.disagreement_limit is None:
+                limit = actor.disagreement(features).quantile(self.settings.familiar_share).item()
                 actor.config = actor.config.model_copy(update={"disagreement_limit": limit})
-        # No policy can earn more than the largest reward at every step. The slack is for untrained networks.
-        possible = 2 * self.replay.rewards.max().clamp(min=0) + 1
-        if not self.warned and values.mean() * (1 - settings.discount) > possible:
-            self.warned = True
-            stderr.print(
-                "Warning: The values have grown beyond anything that the log's rewards allow, so this policy is "
-                "not to be trusted. Try --preset driving, or alpha=1 and layer_norm=true.",
-                style="yellow",
-            )
 
     @torch.no_grad()
     def next_values(self, batch: Batch) -> Tensor:
         """Q̄_i(s′, ·), [B, K, A], in which a forbidden action is never the best."""
-        return forbid(self.target(batch.next_observations), batch.next_allowed)
+        return forbid(self.bound(self.target(batch.next_observations)), batch.next_allowed)
 
     def loss(self, batch: Batch) -> Terms:
         every = self.actor.q(batch.observations)

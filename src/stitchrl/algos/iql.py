@@ -12,9 +12,10 @@ from stitchrl.nets.mlp import mlp
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.settings import InnerFraction
 from stitchrl.training.edges import with_tolls
-from stitchrl.training.method import MODES, CriticSettings, Handover, Method, Phase, Sync, Terms, frozen_copy
+from stitchrl.training.method import MODES, CriticSettings, Handover, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.replay import Batch, Replay
+from stitchrl.training.values import ValueMethod
 
 
 class IQLSettings(CriticSettings, DirectConfig):
@@ -33,7 +34,7 @@ def advantage_weighted(costs: Tensor, advantages: Tensor, beta: float, max_weigh
 
 
 @register("iql", IQLSettings, ANY_ACTIONS)
-class IQL(Method):
+class IQL(ValueMethod):
     paper = dict(
         steps=1_000_000,
         hidden=(256, 256),
@@ -43,6 +44,7 @@ class IQL(Method):
         reward_scaling="returns",
         modes=1,
         caution=0.0,
+        bounded=False,
     )
     replayable = True
     settings: IQLSettings
@@ -79,7 +81,9 @@ class IQL(Method):
     def critic_loss(self, batch: Batch) -> Handover:
         with torch.no_grad():
             logged = self.target(batch.observations, batch.actions).amin(0)
-            targets = backup(batch, self.value(batch.next_observations)[:, 0], self.settings.discount)
+            targets = backup(
+                batch, self.bound(self.value(batch.next_observations)[:, 0]), self.settings.discount
+            )
         values = self.value(batch.observations)[:, 0]
         terms = {
             "expectile": expectile(values, logged, self.settings.expectile).mean(),

@@ -29,6 +29,7 @@ class QDTSettings(DTSettings):
     critic_actor_lr: PositiveFloat | None = None  # by default, `critic_lr`
     critic_alpha: NonNegativeFloat | None = None  # by default, CQL's for this kind of action
     critic_samples: PositiveInt = 3
+    bounded: bool = True  # the critic's
 
 
 def relabel_gains(replay: Replay, to_go: Tensor, values: Tensor) -> Tensor:
@@ -50,6 +51,7 @@ class QDT(DT):
         critic_actor_lr=1e-4,
         critic_alpha=5.0,
         critic_samples=10,
+        bounded=False,
     )
     settings: QDTSettings
 
@@ -73,6 +75,7 @@ class QDT(DT):
             lr=settings.critic_lr,
             discount=settings.discount,
             schedule=settings.schedule,
+            bounded=settings.bounded,
         )
         if settings.critic_alpha is not None:
             shared["alpha"] = settings.critic_alpha

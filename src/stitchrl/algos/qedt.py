@@ -22,6 +22,7 @@ class QEDTSettings(EDTSettings, GuidanceConfig):
     critic_steps: PositiveInt | None = None  # by default, four times `steps`
     critic_hidden: Widths = (128, 128)
     critic_lr: PositiveFloat = 1e-3
+    bounded: bool = True  # the critic's
     critic_discount: Fraction = 0.99  # or `discount`, where that is given
 
     @model_validator(mode="before")
@@ -42,6 +43,7 @@ class QEDT(ElasticMethod):
             lr=settings.critic_lr,
             discount=settings.critic_discount,
             schedule=settings.schedule,
+            bounded=settings.bounded,
             modes=1,  # its actor never acts, so it needs no guard
         )
         shared = settings.model_dump(include=set(GuidanceConfig.model_fields))

@@ -27,6 +27,7 @@ class ReBRAC(TD3):
         reward_scaling="none",
         modes=1,
         caution=0.0,
+        bounded=False,
     )
     settings: ReBRACSettings
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from stitchrl.algos.losses import backup, twin_error
 from stitchrl.nets.critics import QFunction
 from stitchrl.policy.feedforward import GaussianActor, GaussianConfig
-from stitchrl.training.method import CriticSettings, Method, Phase, Sync, Terms, frozen_copy
+from stitchrl.training.method import CriticSettings, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.replay import Batch, Replay
+from stitchrl.training.values import ValueMethod
 
 
 class SACSettings(CriticSettings, GaussianConfig):
@@ -17,7 +18,7 @@ class SACSettings(CriticSettings, GaussianConfig):
     initial_temperature: PositiveFloat = 0.1  # from 1, a short run ends before it has come down
 
 
-class SAC(Method):
+class SAC(ValueMethod):
     replayable = True
     settings: SACSettings
     actor: GaussianActor
@@ -51,8 +52,8 @@ class SAC(Method):
         actions, log_densities = self.draw(next_observations)
         values = self.target(next_observations, actions).amin(0)
         if self.settings.entropy_backup:
-            return values - self.temperature["log"].exp() * log_densities
-        return values
+            return values - self.temperature["log"].exp() * log_densities  # entropy has no bound
+        return self.bound(values)
 
     def critic_loss(self, batch: Batch) -> Terms:
         return self.bellman(batch, self.critics(batch.observations, batch.actions))

@@ -9,9 +9,10 @@ from stitchrl.nets.critics import QFunction
 from stitchrl.policy.feedforward import DirectActor, DirectConfig
 from stitchrl.training.distributed import process_group
 from stitchrl.training.edges import with_tolls
-from stitchrl.training.method import MODES, CriticSettings, Method, Phase, Sync, Terms, frozen_copy
+from stitchrl.training.method import MODES, CriticSettings, Phase, Sync, Terms, frozen_copy
 from stitchrl.training.registry import register
 from stitchrl.training.replay import Batch, Replay
+from stitchrl.training.values import ValueMethod
 
 
 class TD3Settings(CriticSettings, DirectConfig):
@@ -34,7 +35,7 @@ def smoothed(actions: Tensor, noise: float, clip: float) -> Tensor:
     return (actions + (noise * torch.randn_like(actions)).clamp(-clip, clip)).clamp(-1, 1)
 
 
-class TD3(Method):
+class TD3(ValueMethod):
     """Twin critics, a smoothed target action and a delayed actor. Each variant gives its own `balance`."""
 
     replayable = True
@@ -72,7 +73,7 @@ class TD3(Method):
         return {"bellman": twin_error(values, targets), "value": targets.mean()}
 
     def next_value(self, batch: Batch, next_actions: Tensor) -> Tensor:
-        return self.target(batch.next_observations, next_actions).amin(0)
+        return self.bound(self.target(batch.next_observations, next_actions).amin(0))
 
     def actor_loss(self, batch: Batch) -> Terms:
         head, outputs = self.actor.head, self.actor(batch.observations)
@@ -101,6 +102,7 @@ class TD3BC(TD3):
         reward_scaling="none",
         modes=1,
         caution=0.0,
+        bounded=False,
     )
     settings: TD3BCSettings
 

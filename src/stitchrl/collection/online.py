@@ -34,6 +34,7 @@ class OnlineDQNSettings(DQNSettings, Exploration):
     schedule: Schedule = "constant"
     penalty: Literal["squared", "huber"] = "huber"
     alpha: NonNegativeFloat = 0.0
+    bounded: bool = False  # the first episodes do not show what can be earned
     final_noise: Fraction = 0.05
     noise_steps: PositiveInt = 10_000
 
@@ -42,6 +43,7 @@ class OnlineSACSettings(SACSettings, Exploration):
     batch_size: PositiveInt = 128
     schedule: Schedule = "constant"
     stochastic: bool = True
+    bounded: bool = False
 
 
 OnlineSettings = OnlineDQNSettings | OnlineSACSettings

@@ -25,6 +25,7 @@ _ONCE_FIXED: dict[tuple[str, ...], dict[str, Any]] = {
     ("kl_weight", "attention_hidden"): {"even_share": 0},
     **{(sign,): {"modes": 1} for sign in ("top_percent", "context")},
     **{(sign,): {"modes": 1, "caution": 0} for sign in ("max_weight", "target_noise", "focus")},
+    **{(sign,): {"bounded": False} for sign in ("target_rate", "critic_hidden")},
 }
 
 

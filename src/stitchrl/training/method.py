@@ -49,7 +49,11 @@ class ValueSettings(Settings):
         return float(np.ptp(data.returns)) / 1000 if self.reward_scaling == "returns" else 1.0
 
 
-class CriticSettings(ValueSettings):
+class BoundedSettings(ValueSettings):
+    bounded: bool = True  # clamp backups to the values that the log's rewards allow
+
+
+class CriticSettings(BoundedSettings):
     """For actor-critic methods."""
 
     actor_lr: PositiveFloat | None = None  # by default, `lr`
