@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stitchrl.nets.heads import Categorical, Head, taken
-from stitchrl.nets.mlp import mlp
+from stitchrl.nets.mlp import StackedLinear, mlp
 
 CHUNK = 1024  # rows whose activations stay in a CPU's cache, and need no fresh pages from the system
 MANY_LABELS = 128  # from here on, picking each row's weights is cheaper than working out every label's value
@@ -34,6 +34,7 @@ class QFunction(nn.Module):
             return self.of_embedded(observations, self.head.embed(actions), per_member=per_member)
         rows = observations.expand(*actions.shape, -1).flatten(int(per_member), -2)
         *body, last = self.net
+        assert isinstance(last, StackedLinear)
         picks = actions.flatten(int(per_member)).expand(len(last.weight), -1)  # [K, N]
         if self.labels < MANY_LABELS:
             values = taken(self.net(rows), picks)
