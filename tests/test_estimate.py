@@ -5,22 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from tasks import small, valve_log
 
 import stitchrl
 from stitchrl import StitchError
 from stitchrl.cli import main
-from stitchrl.estimation.fqe import FQE, Batch, Evidence, FQESettings, action_trace, resample
+from stitchrl.estimation.estimate import allowance
+from stitchrl.estimation.imagined import Imagined, paired_gain
 from stitchrl.estimation.importance import step_weights
-from stitchrl.estimation.results import Findings, SelfCheck
+from stitchrl.estimation.results import Gain, Importance
 from stitchrl.estimation.shadow import shadow
 from stitchrl.estimation.verdict import judge
-from stitchrl.policy.scaling import Scaling
-from stitchrl.training.replay import Replay
+from stitchrl.estimation.witnesses import Baseline
+from stitchrl.estimation.witnesses import Testimony as Heard
+from stitchrl.models.coverage import Leaving
 
-QUICK = dict(steps=150, members=4, hidden=(32,), batch_size=128, target_rate=0.5, quiet=True)
-TOKEN = dict(steps=10, members=3, hidden=(4,), target_rate=1, discount=0.5, extra_rounds=0, quiet=True)
+QUICK = dict(steps=300, members=4, hidden=(16,), batch_size=128, quiet=True)
+TOKEN = dict(steps=10, members=3, hidden=(4,), target_rate=1, extra_rounds=0, quiet=True)
 
 
 def imitating(observations, actions, **options):
@@ -33,7 +34,7 @@ def imitating(observations, actions, **options):
         terminals=np.ones(count),
         **options,
     )
-    return stitchrl.train(data, "bc", steps=100, lr=0.03, hidden=16, quiet=True)
+    return stitchrl.train(data, "bc", steps=100, lr=0.03, hidden=16, holdout=0, quiet=True)
 
 
 class Table:
@@ -51,15 +52,12 @@ class Table:
     def __init__(self, ending):
         self.goes_on = np.array([1, 1, 1, 1 - ending])
 
-    @staticmethod
-    def value(data, discount, choices=None):
-        """State 0's exact value under the moves that `data` holds, so that sampling adds no error."""
-        states, after = data.observations.argmax(1), np.roll(data.observations.argmax(1), -1)
-        after[data.offsets[1:] - 1] = np.where(data.terminated, 4, data.final_observations.argmax(1))
-        kept = np.ones(data.steps, bool) if choices is None else data.actions == np.array(choices)[states]
-        rows = [kept & (states == state) for state in range(4)]
-        moves = np.array([np.eye(5)[after[own], :4].mean(0) for own in rows])
-        return np.linalg.solve(np.eye(4) - discount * moves, [data.rewards[own].mean() for own in rows])[0]
+    def value(self, discount, length, choices=None):
+        """State 0's, exactly."""
+        chances, values = np.tile(self.coin, (4, 1)) if choices is None else np.eye(2)[choices], np.zeros(4)
+        for _ in range(length):
+            values = (chances.T * (self.rewards + discount * self.goes_on * (self.moves @ values))).sum(0)
+        return values[0]
 
     def log(self, episodes, length, seed=0):
         random, rows = np.random.default_rng(seed), []
@@ -104,69 +102,117 @@ def always(action):
     return imitating(np.eye(4), np.full(4, action), discrete=True)
 
 
-def test_a_constant_reward_is_worth_100():
-    result = stitchrl.estimate(always(1), endless([1, 1]), **QUICK)
+@pytest.mark.parametrize(("discount", "value"), [(1, 50), (0.9, 10 * (1 - 0.9**50))])
+def test_a_value_is_an_episodes_return(discount, value):
+    result = stitchrl.estimate(always(1), endless([1, 1]), discount=discount, **TOKEN)
     [policy] = result.policies
-    assert (policy.value, result.logged_value) == pytest.approx((100, 100), abs=0.01)
-    assert (result.discount, policy.verdict) == (0.99, "inconclusive")
-    assert result.self_check.known == pytest.approx(100 * (1 - 0.99**50))
+    assert (policy.value, result.logged_value, result.self_check.predicted) == pytest.approx(
+        [value] * 3, abs=0.01
+    )
+    assert (result.horizon, policy.verdict) == (50, "inconclusive")
 
 
-def test_backups_reach_far_past_the_episodes_cuts():
-    """The policy's constant 1 must be carried over 100 steps, from a logger's value of about 125."""
-    result = stitchrl.estimate(always(1), endless([1.5, 1]), **QUICK | {"steps": 400})
-    [policy] = result.policies
-    assert policy.value == pytest.approx(100, abs=2)
-    assert result.logged_value == pytest.approx(125, abs=3)
-    assert (policy.verdict, policy.converged) == ("worse", True)
-    assert policy.backups >= 400
-
-
-@pytest.mark.parametrize("ending", [0, 0.5])
-def test_tabular_values_match_the_exact_ones(ending):
-    data, choices = Table(ending).log(600, 30), {"better": [1, 1, 1, 1], "worse": [1, 1, 0, 0]}
+@pytest.mark.parametrize(("ending", "discount"), [(0.5, 1), (0, 0.8)])
+def test_both_witnesses_find_a_tables_exact_gains(ending, discount):
+    table, choices = Table(ending), {"better": [1, 1, 1, 1], "worse": [1, 1, 0, 0]}
     runs = {name: tabular(actions) for name, actions in choices.items()}
-    result = stitchrl.estimate(runs, data, discount=0.8, **QUICK | {"steps": 300, "target_rate": 0.2})
-    logged = Table.value(data, 0.8)
-    assert result.logged_value == pytest.approx(logged, rel=0.05)
+    result = stitchrl.estimate(runs, table.log(600, 12), discount=discount, **QUICK | {"steps": 1000})
+    logged = table.value(discount, 12)
     assert result.self_check.passed
-    assert ("about the first 5 steps" in repr(result)) == bool(ending)
     for policy, verdict in zip(result.policies, choices, strict=True):
-        exact = Table.value(data, 0.8, choices[verdict])
-        assert policy.value == pytest.approx(exact, rel=0.05, abs=0.05)
-        assert policy.gain_interval[0] < exact - logged < policy.gain_interval[1]
+        exact = table.value(discount, 12, choices[verdict]) - logged
+        assert (policy.imagined.gain, policy.fitted_q.gain) == pytest.approx([exact] * 2, rel=0.25)
+        assert policy.gain_interval[0] < exact < policy.gain_interval[1]
         assert policy.run == policy.verdict == verdict
 
 
-def test_the_loss_on_a_worked_example():
-    data = endless([0, 1], episodes=2, length=3)
-    settings = FQESettings(discount=0.5, members=3, hidden=(1,))
-    fqe = FQE(
-        Evidence(Replay(data, Scaling(data.task), torch.device("cpu")), settings), None, remembers=False
+def steady(amount, columns):
+    return imitating(np.eye(columns), np.full(columns, amount), discrete=False)
+
+
+def test_a_policy_that_gains_early_and_fails_late_is_worse():
+    """Speed pays at once, and wears the machine by its square. At 1 it breaks after 10 of the 40 steps."""
+    random, rows = np.random.default_rng(0), []
+    for pace in random.uniform(0.3, 1, 200):
+        wear = 0.0
+        for step in range(40):
+            speed = np.clip(pace + random.normal(0, 0.1), 0, 1)
+            rows.append((wear, random.normal(), speed, (wear := wear + 0.1 * speed**2) > 1, step == 39))
+            if wear > 1:
+                break
+    *seen, speeds, broken, last = np.array(rows, float).T
+    data = stitchrl.Dataset.from_arrays(
+        observations=np.stack(seen, 1),
+        actions=speeds[:, None],
+        rewards=speeds,
+        terminals=broken,
+        timeouts=last > broken,
     )
-    fqe.limits = (-10, 10)
-    for net, values in [(fqe.critics, [1.0, 2.0]), (fqe.targets, [4.0, 30.0])]:
-        net[-1].bias.data[:] = torch.tensor(values)  # a layer norm of one unit leaves only the bias
-    states, pairs = torch.zeros(3, 3, 4), torch.tensor([[0, 1, 1], [1, 0, 1]])[:, None].expand(2, 3, 3)
-    batch = Batch(
-        states, pairs[0], torch.ones(3, 3), torch.tensor([1.0, 1, 0]).expand(3, 3), states, pairs[1]
+    runs = {"fast": steady(0.95, 2), "even": steady(0.48, 2)}
+    even, fast = stitchrl.estimate(runs, data, **QUICK | {"steps": 1000}).policies
+    assert (even.verdict, fast.verdict) == ("better", "worse")
+    assert (even.value, fast.value) == pytest.approx((0.48 * 40, 0.95 * 12), rel=0.08)
+
+
+def test_going_where_no_trip_went_is_never_better():
+    """Everyone pays to swerve round something at the half-way mark. The log cannot show what it is."""
+    random, offset, rows = np.random.default_rng(0), np.zeros(200), []
+    goals = random.choice([-1, 1], 200) * random.uniform(1.5, 2.5, 200)
+    for step in range(12):
+        steer = 0.7 * (goals * (2 < step < 8) - offset) + random.normal(0, 0.1, 200)
+        rows.append([np.full(200, step), offset, steer])
+        offset = offset + steer
+    ahead, offsets, steers = np.array(rows).transpose(1, 2, 0).reshape(3, -1)
+    data = stitchrl.Dataset.from_arrays(
+        observations=np.stack([ahead, offsets], 1),
+        actions=steers[:, None],
+        rewards=3 - abs(offsets),
+        terminals=ahead == 11,
     )
-    # Targets 1 + 10/2 (clamped), 1 + 4/2 and 1 (ended), against the values 1, 2 and 2.
-    assert fqe.loss(batch)["bellman"].item() == pytest.approx((25 + 1 + 1) / 3)
-
-
-def test_the_trace_starts_afresh_in_each_episode():
-    data = replace(endless([0, 1], episodes=2, length=2), actions=np.array([0, 1, 1, 1]))
-    trace = action_trace(Replay(data, Scaling(data.task), torch.device("cpu")))
-    torch.testing.assert_close(
-        trace, 0.6 * torch.tensor([[0, 0], [1, 0], [0.7, 1], [0, 0], [0, 1], [0, 1.7]])
+    [found] = stitchrl.estimate(steady(0.001, 2), data, **QUICK | {"steps": 1000}).policies
+    assert found.imagined.gain > 5
+    assert (found.verdict, found.leaving, "where no logged one went" in found.reason) == (
+        "inconclusive",
+        1,
+        True,
     )
 
 
-def test_resamples_vary_as_a_bootstrap_does_and_average_to_the_log():
-    weights = resample(6, 20_000)
-    torch.testing.assert_close(weights.mean(0), torch.ones(20_000, dtype=torch.float64))
-    assert weights.var(0).mean().item() == pytest.approx(1, abs=0.05)
+def test_a_policy_that_memorised_its_logs_luck_gains_nothing():
+    random = np.random.default_rng(0)
+    data = one_step_log(
+        random.normal(size=(1000, 4)), random.integers(2, size=1000), random.normal(size=1000)
+    )
+    lucky, whole = (
+        stitchrl.train(
+            data, "bc", top_percent=10, steps=300, lr=0.01, hidden=(32, 32), holdout=share, quiet=True
+        )
+        for share in (None, 0)
+    )
+    result = stitchrl.estimate(
+        {"lucky": lucky, "whole": whole}, replace(data, rewards=2 * data.rewards), **QUICK
+    )
+    found = {policy.run: policy for policy in result.policies}
+    assert (result.episodes, result.held_out, found["lucky"].held_out) == (200, False, True)
+    assert found["lucky"].gain_interval[0] < 0 < found["lucky"].gain_interval[1]
+    assert (found["whole"].verdict, "trained on these episodes" in found["whole"].reason) == (
+        "inconclusive",
+        True,
+    )
+
+
+def test_a_gains_error_on_a_worked_example():
+    """The two kinds of member differ by 1, 3 and 5 in the three folds, and the trips' mean gains are 1 to 6."""
+    means, gaps = np.arange(1.0, 7), np.repeat([1.0, 3, 5], 2)
+    gain = paired_gain(
+        np.stack([means - gaps / 2, means + gaps / 2]), gaps.astype(int), np.zeros(6), np.zeros(6)
+    )
+    radius = np.sqrt(2.776**2 * 3.5 / 6 + 4.303**2 * 4 / 3 * 4)
+    assert gain == pytest.approx((5, 2 - radius, 5 + radius), abs=0.01)
+
+
+def test_picking_among_several_widens_each_interval():
+    assert (allowance(1), allowance(10)) == pytest.approx((1, 2.803 / 1.96), abs=1e-3)
 
 
 def test_importance_weights_on_a_worked_example():
@@ -192,12 +238,11 @@ def test_the_probabilities_expose_a_logger_that_saw_more():
     log = (random.normal(size=(3000, 4)), actions, good - 0.2 * actions)
     data = one_step_log(*log, action_probs=np.where(actions == good, 0.8, 0.2))
     [policy] = stitchrl.estimate(always(1), data, **QUICK).policies
-    assert policy.value == pytest.approx(0.6, abs=0.05)  # fooled
-    assert (policy.importance.weighted, policy.importance.doubly_robust) == pytest.approx(
-        (0.3, 0.3), abs=0.05
-    )
-    assert policy.verdict == "inconclusive"
-    assert "probabilities" in policy.reason
+    weighed = policy.importance
+    assert (policy.value, weighed.weighted, weighed.doubly_robust) == pytest.approx([0.3] * 3, abs=0.05)
+    assert policy.verdict == "worse"
+    [fooled] = stitchrl.estimate(always(1), replace(data, action_probs=None), **QUICK).policies
+    assert fooled.value == pytest.approx(0.6, abs=0.05)
 
 
 def test_continuous_actions_in_awkward_units_and_their_support():
@@ -222,23 +267,36 @@ def test_continuous_actions_in_awkward_units_and_their_support():
     assert (high.verdict, high.unsupported) == ("better", 0)
     for name in ("between", "beyond"):
         assert (found[name].verdict, found[name].unsupported > 0.9) == ("inconclusive", True)
-        assert "hardly ever took" in found[name].reason
+        assert "hardly ever tried" in found[name].reason
 
 
 def test_an_action_that_was_never_logged_is_unsupported():
     policy = imitating(np.eye(4), np.array([2, 2, 2, 1]))
     data = replace(endless([0, 1]), observations=np.eye(4, dtype=np.float32)[np.arange(1000) % 4])
-    [found] = stitchrl.estimate(policy, data, discount=0.5, **QUICK).policies
+    [found] = stitchrl.estimate(policy, data, **QUICK).policies
     assert (found.verdict, found.unsupported) == ("inconclusive", pytest.approx(0.75, abs=0.03))
 
 
-@pytest.mark.parametrize(("algo", "kind"), [("edt", "discrete"), ("dt", "continuous")])
+def test_support_counts_evidence_among_thousands_of_labels():
+    """Label 7 is taken 2.5% of the time, but 500 times. Most others are taken about four times."""
+    random = np.random.default_rng(0)
+    actions = np.where(np.arange(20_000) % 40, random.integers(5000, size=20_000), 7)
+    data = one_step_log(
+        random.normal(size=(20_000, 4)),
+        actions,
+        (actions == 7) + random.normal(0, 0.3, 20_000),
+        discrete=True,
+    )
+    often, seldom = stitchrl.estimate([always(7), always(8)], data, **TOKEN).policies
+    assert (often.verdict, often.gain) == ("better", pytest.approx(0.975, abs=0.1))
+    assert (seldom.verdict, seldom.unsupported > 0.9) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(("algo", "kind"), [("dt", "continuous"), ("edt", "mixed")])
 def test_a_transformer_is_valued_as_its_simulator_scores_it(algo, kind):
     data = valve_log(kind)
     policy = stitchrl.train(data, algo, steps=300, **small(algo, kind))
-    [found] = stitchrl.estimate(
-        [policy], data, discount=1, **QUICK | {"steps": 300, "hidden": (32, 32)}
-    ).policies
+    [found] = stitchrl.estimate([policy], data, **QUICK | {"steps": 1000, "hidden": (32, 32)}).policies
     true = stitchrl.evaluate(policy, episodes=500, quiet=True).mean_return
     assert found.value == pytest.approx(true, abs=0.15 * abs(data.returns.mean()))
     assert (found.verdict, found.run) == ("better", f"policy 0 ({algo})")
@@ -252,7 +310,7 @@ def test_lanes_give_the_actions_of_episodes_played_one_by_one(algo):
         (seen, actions, rewards, _), agent = data.episode(index), policy.start()
         for step, observation in enumerate([*seen, data.final_observations[index]]):
             expected += [*agent.act(observation[None], rewards[step - 1], executed=actions[[step - 1]])]
-    assert shadow(policy, data, policy.start).tolist() == expected
+    assert shadow(policy, data, policy.start)[0].tolist() == expected
 
 
 def test_a_policy_keeps_to_the_logged_masks():
@@ -270,44 +328,59 @@ def test_columns_are_matched_by_name():
     gaps, gears = np.array([1.0, 2, 3, 4]), np.array(["high", "low", "high", "low"])
     policy = stitchrl.train(table(gap=gaps, gear=gears), "bc", steps=50, lr=0.03, hidden=8, quiet=True)
     other = table(noise=gaps[::-1], Gear=np.array(["low"] * 4), gap=gaps)
-    assert shadow(policy, other, policy.start).tolist() == [1] * 8
+    assert shadow(policy, other, policy.start)[0].tolist() == [1] * 8
     with pytest.raises(StitchError, match="'gear', which the log lacks"):
         stitchrl.estimate(policy, table(gap=gaps), **TOKEN)
     with pytest.raises(StitchError, match="'reverse', which the policy never saw"):
         stitchrl.estimate(policy, table(gap=gaps, gear=np.array(["reverse", "low"] * 2)), **TOKEN)
 
 
-def test_one_unbroken_recording_is_cut_into_stretches():
-    result = stitchrl.estimate(always(1), endless([0, 1], episodes=1, length=3000), discount=0.5, **QUICK)
-    assert (result.episodes, result.policies[0].verdict) == (30, "better")
-    assert result.policies[0].value == pytest.approx(2, abs=0.05)
-    assert "stretch of 100 steps" in repr(result)
+@pytest.mark.parametrize(("given", "stretch"), [({}, 100), ({"stretch": 288}, 288)])
+def test_one_unbroken_recording_is_cut_into_stretches(given, stretch):
+    result = stitchrl.estimate(always(1), endless([0, 1], episodes=1, length=3000), **given, **TOKEN)
+    assert (result.episodes, result.stretch, result.policies[0].verdict) == (
+        3000 // stretch,
+        stretch,
+        "better",
+    )
+    assert result.policies[0].value == pytest.approx(stretch, rel=0.02)
+    assert f"stretch of {stretch} steps" in repr(result)
+
+
+def imagined(gain=(10, 8, 12), beyond=0.0, gaps=0.0):
+    return Imagined(Gain(*gain), Leaving(beyond, gaps))
+
+
+FAILS = {"replayed": imagined((-9, -10, -8))}
 
 
 @pytest.mark.parametrize(
-    ("change", "check", "episodes", "verdict", "reason"),
+    ("heard", "logger", "verdict", "reason"),
     [
-        ({}, {}, 10, "better", "beats"),
-        ({"gain_interval": (-2, -1)}, {}, 10, "worse", "falls short"),
-        ({"gain_interval": (-1, 2)}, {}, 10, "inconclusive", "includes zero"),
-        ({}, {}, 9, "inconclusive", "too few"),
-        ({"converged": False}, {}, 10, "inconclusive", "still moving"),
-        ({}, {"converged": False}, 10, "inconclusive", "still moving"),
-        ({}, {"passed": False}, 10, "inconclusive", "cannot be trusted"),
+        ({}, {}, "better", "bears that out"),
+        ({"imagined": imagined((-10, -12, -8)), "fitted": Gain(-3, -9, 3)}, {}, "worse", "falls short"),
+        ({"imagined": imagined((3, -3, 9))}, {}, "inconclusive", "about 440 unseen episodes"),
+        ({}, {"episodes": 9}, "inconclusive", "too few"),
+        ({"untried": 0.3}, {}, "inconclusive", "hardly ever tried"),
+        ({"imagined": imagined(beyond=0.9)}, {}, "inconclusive", "cannot show what awaits"),
+        ({"imagined": imagined(beyond=0.3)}, {}, "better", "beats"),
+        ({"imagined": imagined(gaps=0.1)}, {}, "inconclusive", "a mishap there"),
+        ({"fitted": Gain(-5, -7, -3)}, {}, "inconclusive", "witnesses disagree"),
+        ({"fitted": Gain(-5, -20, 10)}, {}, "better", "too unsteady"),
+        ({"imagined": imagined((2, 0.4, 3.6)), "converged": False}, {}, "inconclusive", "cannot yet tell"),
+        ({"importance": Importance(1, 1, (-9, 1), 50)}, {}, "inconclusive", "probabilities"),
+        ({}, FAILS, "better", "size of the difference is not known"),
+        ({"fitted": Gain(5, -1, 11)}, FAILS, "inconclusive", "cannot yet tell"),
+        ({"converged": False}, FAILS, "inconclusive", "Neither witness"),
+        ({"converged": False}, {"masks_vary": True}, "inconclusive", "Neither witness"),
     ],
 )
-def test_each_doubt_withholds_the_verdict(change, check, episodes, verdict, reason):
-    found = replace(Findings(2, (1, 3), 1.5, (1, 2), True, 600, 0.0, None), **change)
-    given = judge(found, replace(SelfCheck(0.5, 0.5, True, True), **check), episodes)
-    assert (given[0], reason in given[1]) == (verdict, True)
-
-
-def test_rewards_that_no_observation_explains_fail_the_self_check():
-    """Only late steps pay, and nothing tells the time."""
-    data = replace(endless([0, 1], length=100), rewards=np.float32(np.arange(2000) % 100 >= 40))
-    result = stitchrl.estimate(always(1), data, discount=0.8, **QUICK)
-    assert (result.self_check.passed, result.policies[0].verdict) == (False, "inconclusive")
-    assert "cannot be trusted" in result.policies[0].reason
+def test_each_doubt_withholds_the_verdict(heard, logger, verdict, reason):
+    baseline = Baseline(Gain(100, 98, 102), 10, (0, 1000), 100, 50, True, imagined((0, -1, 1)), False)
+    testimony = Heard(imagined(), Gain(9, 5, 13), True, 500, 0, None)
+    ruling = judge(replace(testimony, **heard), replace(baseline, **logger), unseen=True)
+    assert (ruling.verdict, reason in ruling.reason) == (verdict, True), ruling
+    assert ruling.gain.low <= ruling.gain.value <= ruling.gain.high
 
 
 @pytest.fixture
@@ -340,26 +413,30 @@ def test_a_run_finds_its_log_its_held_out_episodes_and_its_checkpoints(csv_run, 
     assert (result["discount"], result["held_out"], result["episodes"]) == (0.5, True, 120)
     names = {str(run), *(str(run / f"policy-{step}.safetensors") for step in (100, 200, 300))}
     assert {policy["run"] for policy in result["policies"]} == names
-    values = [policy["value"] for policy in result["policies"]]
+    values = [(policy["verdict"] == "better", policy["value"]) for policy in result["policies"]]
     assert values == sorted(values, reverse=True)
     alone = command(capsys, run, "--data", run.parent / "log.csv")  # read as the run's was
-    assert alone["policies"][0] in result["policies"]
+    assert alone["policies"][0]["gain"] in [policy["gain"] for policy in result["policies"]]
     doubled = command(capsys, run, "--reward", "-2 * abs(gap)")
-    assert doubled["logged_value"] == pytest.approx(2 * result["logged_value"], rel=0.2)
+    assert doubled["logged_value"] == pytest.approx(2 * result["logged_value"])
+    assert (doubled["held_out"], doubled["episodes"]) == (True, 120)
 
     both = command(capsys, run, csv_run("b", "--steps", "1"))
-    assert (both["held_out"], both["episodes"], "also trained on" in both["notes"][0]) == (False, 300, True)
+    assert (both["held_out"], both["episodes"]) == (True, 60)
 
 
-def test_held_out_episodes_are_not_trained_on():
-    data = valve_log("discrete", steps=300)
-    held, plain = (
-        stitchrl.train(log, "bc", steps=5, quiet=True, **more).actor.net[0].weight
-        for log, more in [(data, {"holdout": 0.25}), (data.split(0.75)[0], {})]
-    )
-    assert held.equal(plain)
-    with pytest.raises(StitchError, match="holdout is a share"):
-        stitchrl.train(data, "bc", holdout=20)
+def test_an_earlier_releases_run_is_judged_on_what_it_held_out(csv_run, capsys):
+    policy = stitchrl.load_policy(run := csv_run("a", "--steps", "1", "--holdout", "0.4"))
+    replace(policy, origin=policy.origin.model_copy(update={"episode_marks": None})).save(run)
+    lines = (run.parent / "log.csv").read_text().splitlines()
+    (grown := run.parent / "grown.csv").write_text("\n".join([*lines, "900,0.5,go", "900,0.25,stop"]))
+    result = command(capsys, run, "--data", grown)
+    assert (result["held_out"], result["episodes"]) == (True, 121)
+    assert not stitchrl.estimate(
+        stitchrl.load_policy(run),
+        stitchrl.load(grown, episode="lap", actions="move", reward="-abs(gap)"),
+        **TOKEN,
+    ).held_out
 
 
 def test_a_log_that_changed_moved_or_was_never_recorded_is_asked_for(csv_run):
@@ -380,7 +457,6 @@ def test_a_log_that_changed_moved_or_was_never_recorded_is_asked_for(csv_run):
     ("change", "options", "message"),
     [
         ({"sequential": False}, {}, "shuffled"),
-        ({}, {"discount": 1}, "cut off"),
         ({}, {"discount": 2}, "discount=2"),
         ({}, {"member": 3}, "Did you mean 'members'"),
         ({}, {"checkpoints": True}, "no earlier policies"),

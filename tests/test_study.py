@@ -1,11 +1,10 @@
 """A study's file, what it runs, and what it runs again."""
 
+import json
 import re
 import shutil
 import socket
-import json
 import tomllib
-from stitchrl.studies.scoring import SEEN
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from stitchrl.cli import main
 from stitchrl.studies import code, plan
 from stitchrl.studies.job import work
 from stitchrl.studies.plan import StudyPlan
+from stitchrl.studies.scoring import SEEN
 
 STUDY = """
 seeds = [0, 1]
@@ -307,7 +307,9 @@ def test_a_log_with_no_simulator_is_estimated_and_warnings_are_shown(file, capsy
         assert stitchrl.study(file, check=True).warnings == done.warnings
 
     estimated, _ = done.results
-    expected = stitchrl.estimate(done.folder / estimated.run, seed=1, quiet=True, **tomllib.loads(file.read_text())["estimate"])
+    expected = stitchrl.estimate(
+        done.folder / estimated.run, seed=1, quiet=True, **tomllib.loads(file.read_text())["estimate"]
+    )
     assert json.loads((done.folder / estimated.run / "log.json").read_text())["holdout"] == 0.2
     assert estimated.warnings == ([] if expected.held_out else [SEEN])
     assert estimated.gain == pytest.approx(expected.policies[0].gain)

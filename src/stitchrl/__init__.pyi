@@ -9,12 +9,15 @@ from .estimation.results import Estimate as Estimate
 from .evaluation.evaluate import Evaluation as Evaluation
 from .evaluation.evaluate import evaluate as evaluate
 from .exporting.export import export as export
+from .models.world import WorldModel as WorldModel
+from .models.world import fit_model as fit_model
+from .models.world import load_model as load_model
 from .policy.agent import Agent as Agent
 from .policy.multitask import MultiTaskPolicy as MultiTaskPolicy
 from .policy.policy import Policy as Policy
 from .policy.policy import load_policy as load_policy
 from .reporting.report import report as report
-from .runs.train import train as train
+from .selection.train import train as train
 from .studies.study import Study as Study
 from .studies.study import study as study
 from .studies.table import study_table as study_table

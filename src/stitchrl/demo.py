@@ -9,7 +9,7 @@ from stitchrl.collection.collect import collect
 from stitchrl.console import stderr
 from stitchrl.evaluation.evaluate import Evaluation, evaluate
 from stitchrl.reporting.report import REPORT, report
-from stitchrl.runs.train import train
+from stitchrl.selection.train import train
 
 ENV = "MountainCar-v0"
 LOG_STEPS = 60_000

@@ -77,6 +77,10 @@ class Observations(Record):
         return array
 
     def _is_encoded(self, batch: Any) -> bool:
+        if (
+            isinstance(batch, list) and batch and isinstance(batch[0], np.ndarray)
+        ):  # one from each environment
+            batch = batch[0][None]
         return isinstance(batch, np.ndarray) and batch.shape[1:] == self.shape and batch.dtype.kind in "fiub"
 
     def _join(self, batch: Any) -> NDArray[np.float32]:

@@ -5,7 +5,15 @@ import numpy as np
 import stitchrl
 
 
+def cautious_driver(observation):
+    """For highway-env: slow down behind a near car in the same lane, and otherwise speed up."""
+    present, ahead, across = np.reshape(observation, (-1, 5))[1:, :3].T
+    return 4 if (present * (ahead > 0) * (ahead < 0.15) * (abs(across) < 0.1)).any() else 3
+
+
 class Gym:
+    has_logger = False
+
     def __init__(self, env, file=None, trials=50, **collecting):
         """Without a `file`, the log is collected."""
         self.env, self.file, self.trials, self.collecting = env, file, trials, collecting

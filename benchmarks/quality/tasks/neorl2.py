@@ -13,6 +13,7 @@ class DMSD(Simulator):
     """Two masses on springs and dampers, each to be held at its target."""
 
     horizon, reference_returns = 100, (30.60, 849.51)
+    has_logger = False
     COUPLING = np.array([[-2.0, 1], [1, -2]])
 
     def __init__(self, data):
@@ -43,10 +44,10 @@ class SpeedLimit(gymnasium.Wrapper):
 
 
 class SafetyHalfCheetah(Gym):
-    reference_returns = (-283, 2507)
+    reference_returns, period = (-283, 2507), 1000
 
     def __init__(self, data):
-        self.file, self.trials = data / "neorl2/SafetyHalfCheetah-train.npz", 10
+        self.file, self.trials = data / "neorl2/SafetyHalfCheetah-train.npz", 6
 
     def log(self):
         return stitchrl.load(self.file)

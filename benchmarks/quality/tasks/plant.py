@@ -26,6 +26,7 @@ REWARD = (
 
 class Plant(Simulator):
     horizon, episodes = 2 * DAY, 90  # days
+    period = DAY  # the steps that `returns` are for
 
     def __init__(self, dead_time=3):
         self.dead_time = dead_time

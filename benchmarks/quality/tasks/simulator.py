@@ -20,6 +20,7 @@ class Simulator:
 
     horizon: int
     episodes: int  # in its log
+    has_logger = True  # it can play the logger, beside a policy
 
     def start(self, batch):
         """-> the observations, by column."""

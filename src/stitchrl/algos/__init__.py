@@ -16,6 +16,7 @@ from stitchrl.algos import (  # noqa: F401
     rebrac,
     rem,
     s4rl,
+    svg,
     td3bc,
     tsbc,
 )

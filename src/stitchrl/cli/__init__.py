@@ -16,7 +16,7 @@ app = App(
     error_console=PlainConsole(stderr=True),
 )
 for order, name in enumerate(
-    ["demo", "inspect", "train", "evaluate", "estimate", "report", "export", "collect", "study"]
+    ["demo", "inspect", "train", "evaluate", "estimate", "model", "report", "export", "collect", "study"]
 ):
     app.command(getattr(import_module(f"stitchrl.cli.{name}"), name), sort_key=order)
 

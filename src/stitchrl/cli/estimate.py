@@ -30,7 +30,7 @@ def estimate(
     Args:
         runs: Runs' folders, or policy files.
         data: The log to judge on, read as the first run's was. May be repeated. By default, the runs' own.
-        discount: What a reward loses for each step that it lies ahead. By default, 0.99.
+        discount: What a reward loses for each step that it lies ahead. By default, nothing.
         checkpoints: Also rank the earlier policies that each run kept.
         task: The task to judge, of a multi-task run.
         env: The Gymnasium id that the log came from, where reading it needs that.

@@ -23,7 +23,7 @@ def train(
     settings: Assignments = (),
     device: str = "auto",
     tensorboard: Flag = False,
-    holdout: float = 0.0,
+    holdout: float | None = None,
     columns: Columns | None = None,
 ) -> None:
     """Learn a policy from logs. The same command again resumes an interrupted run.
@@ -31,8 +31,9 @@ def train(
     Args:
         logs: Files, folders or names, as for `inspect`. Logs of different tasks train one policy for them all.
         out: The run's folder.
-        algo: qedt, edt, dt, aac, bc or iql; for discrete actions also aem, dqn, ensemble, rem, qrdqn, bcq, cql or
-            qdt; for continuous ones also td3bc, rebrac, s4rl, tsbc, cql or qdt. By default, one that suits the log.
+        algo: qedt, edt, dt, aac, svg, bc or iql; for discrete actions also aem, dqn, ensemble, rem, qrdqn, bcq, cql
+            or qdt; for continuous ones also td3bc, rebrac, s4rl, tsbc, cql or qdt. By default, several are tried,
+            and the best that is shown to beat the logger is kept, or else a clone of the logger.
         env: The Gymnasium id that the log came from. The run remembers it. For several tasks, repeat it for
             each log.
         env_settings: A setting of the simulator as KEY=VALUE, for the run to remember. May be repeated.
@@ -43,15 +44,16 @@ def train(
         settings: KEY=VALUE, such as lr=0.001 or hidden=256,256. May be repeated.
         device: auto, cpu or cuda.
         tensorboard: Also write the metrics for TensorBoard.
-        holdout: The share of the episodes to keep out of training, for `estimate` to judge the run on.
+        holdout: The share of the episodes to keep out of training, to judge the run on. By default a fifth,
+            where the log is large enough for a verdict.
     """
     from stitchrl.runs.tasks import load_tasks
 
     columns = columns or Columns()
     tasks = load_tasks(logs, env, columns.load)
     from stitchrl.runs.logs import LogSource
-    from stitchrl.runs.train import train  # after the log has opened, because PyTorch is slow to load
     from stitchrl.runs.writer import provenance
+    from stitchrl.selection.train import train  # after the log has opened, because PyTorch is slow to load
 
     policy = train(
         tasks,

@@ -36,6 +36,17 @@ def select[D: Steps](data: D, episodes: NDArray[Any]) -> D:
     return replace(data, **arrays, offsets=offsets, origin=origin, recipe={})
 
 
+def random_episodes(data: Steps, fraction: float, seed: int = 0) -> NDArray[np.bool_]:
+    """A mask [E] with that `fraction` of them, but at least one, and not all."""
+    if not 0 < fraction < 1 or data.episodes < 2:
+        raise StitchError(
+            f"Splitting needs a fraction between 0 and 1 and at least 2 episodes, not {fraction} and "
+            f"{data.episodes}."
+        )
+    size = min(max(round(fraction * data.episodes), 1), data.episodes - 1)
+    return np.random.default_rng(seed).permutation(data.episodes).argsort() < size
+
+
 def join[D: Steps](parts: Sequence[D]) -> D:
     """All the episodes, with the actions and categories that any of them has."""
     if not parts:

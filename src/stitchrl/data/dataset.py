@@ -99,14 +99,8 @@ class Dataset(Steps):
 
     def split(self, fraction: float = 0.9, *, seed: int = 0) -> tuple[Dataset, Dataset]:
         """A random `fraction` of the episodes, and the rest. Both keep the whole dataset's task."""
-        if not 0 < fraction < 1 or self.episodes < 2:
-            raise StitchError(
-                f"Splitting needs a fraction between 0 and 1 and at least 2 episodes, not {fraction} and "
-                f"{self.episodes}."
-            )
-        order = np.random.default_rng(seed).permutation(self.episodes)
-        size = min(max(round(fraction * self.episodes), 1), self.episodes - 1)
-        return combine.select(self, np.sort(order[:size])), combine.select(self, np.sort(order[size:]))
+        first = combine.random_episodes(self, fraction, seed)
+        return combine.select(self, np.flatnonzero(first)), combine.select(self, np.flatnonzero(~first))
 
     @staticmethod
     def join(datasets: Sequence[Dataset]) -> Dataset:

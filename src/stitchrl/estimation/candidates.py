@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stitchrl.errors import StitchError
 from stitchrl.policy.policy import Policy, load_policy
-from stitchrl.runs.folder import snapshots
+from stitchrl.runs.folder import snapshots, trained_in
 from stitchrl.runs.logs import LogRecord
 
 Run = Policy | str | os.PathLike[str]
@@ -37,7 +37,7 @@ def candidates(runs: Runs, task: str | None = None, checkpoints: bool = False) -
     """By name. `checkpoints` adds the earlier policies that each run's folder kept."""
     named = by_name(runs)
     for name, run in list(named.items()) if checkpoints else ():
-        if isinstance(run, Policy) or not (kept := snapshots(Path(run).expanduser())):
+        if isinstance(run, Policy) or not (kept := snapshots(trained_in(Path(run).expanduser()))):
             raise StitchError(
                 f"{name} has no earlier policies. A run's folder keeps them, from 200 updates up."
             )

@@ -1,20 +1,25 @@
 """Which log, and which of its episodes, runs are judged on."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
+from stitchrl.data.options import COLUMN_OPTIONS
 from stitchrl.errors import StitchError, UnusedOption
-from stitchrl.estimation.verdict import FEWEST_EPISODES
-from stitchrl.runs.logs import LogRecord, LogSource, hold_out
-
-HELD_OUT_EPISODES, HELD_OUT_STEPS = 30, 1000  # the fewest that are used alone
-STRETCHES, SHORTEST_STRETCH, LONGEST_STRETCH = 30, 50, 1000
+from stitchrl.estimation.candidates import Candidate
+from stitchrl.models.trips import FEWEST_TRIPS, Trips, is_record, runs_of, stretch_for
+from stitchrl.policy.translation import Translation
+from stitchrl.runs.holdout import hold_out
+from stitchrl.runs.logs import LogRecord, LogSource
+from stitchrl.runs.marks import marked_steps, marks_of
+from stitchrl.training.replay import Replay
 
 Logs = Mapping[str, LogRecord | None]  # what each run remembers
 
@@ -30,8 +35,9 @@ def open_log(logs: Logs, data: Any = None, **reading: Any) -> Dataset:
             return load(data, **reading)
         try:
             return source.load(data, **changes)
-        except UnusedOption:  # a format that needs none of the run's options
-            return load(data, **reading)
+        except UnusedOption:  # a format without columns, to which the run's other options still apply
+            kept = {key: value for key, value in source.options.items() if key not in COLUMN_OPTIONS}
+            return LogSource(options=kept).load(data, **changes)
 
     for run, record in logs.items():
         if not (record and record.source.names):
@@ -52,42 +58,38 @@ def open_log(logs: Logs, data: Any = None, **reading: Any) -> Dataset:
     return found
 
 
-def unseen_part(data: Dataset, records: Sequence[LogRecord | None]) -> tuple[Dataset, list[str]]:
-    """The episodes that every run held out, if they are enough, or else all. -> those, and what to tell the user."""
-    shares = [record.holdout for record in records if record and record.fingerprint == data.fingerprint]
-    if not shares:
-        return data, []
-    _, unseen = hold_out(data, min(shares) if all(records) else 0)  # one without a record may have seen any
-    if unseen and unseen.episodes >= HELD_OUT_EPISODES and unseen.steps >= HELD_OUT_STEPS:
-        return unseen, []
-    mend = (
-        f"The held-out ones are fewer than {HELD_OUT_EPISODES} episodes or {HELD_OUT_STEPS:,} steps."
-        if unseen
-        else "To avoid that, train every run with --holdout 0.2."
-    )
-    return data, [f"These episodes were also trained on, which can flatter a policy. {mend}"]
+def seen_steps(run: Candidate, data: Dataset, translation: Translation) -> NDArray[np.bool_]:
+    """The steps [N] that the policy was trained on, or all of them, if that cannot be told."""
+    marks, record = run.policy.origin.episode_marks, run.log
+    if marks is None and record:  # an earlier release's run knows only its whole log, and the share held out
+        with suppress(StitchError):
+            own = data if data.fingerprint == record.fingerprint else open_log({"": record})
+            if own.task.observations == run.policy.task.observations:
+                marks = marks_of(own, hold_out(own, record.holdout, by_time=False)[1])
+    if marks is None:
+        return np.ones(data.steps, bool)
+    seen = marked_steps(marks, data, translation.observations(data.observations))
+    if data.continuing or data.episodes < FEWEST_TRIPS:
+        return seen
+    return np.repeat(np.logical_or.reduceat(seen, data.offsets[:-1]), data.lengths)
 
 
-def in_stretches(data: Dataset) -> tuple[Dataset, list[str]]:
-    """A few long recordings as many short ones, which can be resampled."""
-    length = min(max(data.steps // STRETCHES, SHORTEST_STRETCH), LONGEST_STRETCH)
-    if data.episodes >= FEWEST_EPISODES or data.lengths.max() < 4 * length:
-        return data, []
-    pieces = [
-        np.arange(start, end, length) for start, end in zip(data.offsets, data.offsets[1:], strict=False)
-    ]
-    offsets = np.append(np.concatenate(pieces), data.steps)
-    owners = np.repeat(np.arange(data.episodes), [len(piece) for piece in pieces])
-    inner = offsets[1:] < data.offsets[owners + 1]
-    following = data.observations[offsets[1:] % data.steps]
-    cut = replace(
-        data,
-        offsets=offsets,
-        terminated=data.terminated[owners] & ~inner,
-        final_observations=np.where(inner[:, None], following, data.final_observations[owners]),
-        has_final=data.has_final[owners] | inner,
-        earlier_rewards=None,
-    )
-    return cut, [
-        f"The log has few episodes, so each stretch of {length:,} steps counts as one, with its own start."
-    ]
+def choose_trips(
+    data: Dataset, replay: Replay, seen: Iterable[NDArray[np.bool_]], members: int, stretch: int | None
+) -> tuple[Trips, int | None]:
+    """Those that no policy has seen, leaving aside any policy that would leave too few. -> them, and the stretch."""
+
+    def trips_in(steps: NDArray[np.bool_]) -> tuple[Trips, int | None]:
+        usable = torch.from_numpy(np.insert(steps, data.offsets[1:], False))
+        lengths = runs_of(usable)[1].numpy()
+        length = stretch
+        if not stretch and len(lengths) and is_record(data.terminated, data.continuing, len(lengths)):
+            length = stretch_for(lengths)
+        return Trips.of(replay, members, usable, length), length
+
+    unseen = np.ones(data.steps, bool)
+    for own in sorted(seen, key=np.sum):
+        with torch.random.fork_rng(devices=[]):  # so that the folds do not depend on the number of policies
+            if len(trips_in(unseen & ~own)[0].first) >= FEWEST_TRIPS:
+                unseen &= ~own
+    return trips_in(unseen)

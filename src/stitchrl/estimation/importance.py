@@ -1,47 +1,48 @@
 """Per-decision weighted importance sampling, and the weighted doubly robust estimate (Thomas and Brunskill 2016)."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from stitchrl.data.dataset import Dataset
-from stitchrl.estimation.fqe import FQE
+from stitchrl.estimation.fqe import FQE, Values
+from stitchrl.estimation.results import Gain, Importance
 
 Floats = NDArray[np.float64]
 NEGLIGIBLE = 0.05  # steps that are discounted below this do not count towards the effective episodes
+RESAMPLES = 30
 
 
-class Weighted(NamedTuple):
-    sampled: Floats  # [K]
-    doubly_robust: Floats  # [K]
-    effective_episodes: float  # at the step where there are fewest
+def reweigh(data: Dataset, fqe: FQE, values: Values, choices: Tensor) -> Importance:
+    """`data` holds the steps of the FQE's trips, and `choices` the policy's actions at all the replay's rows."""
+    replay, trips, rows, discount = fqe.replay, fqe.trips, fqe.rows, fqe.discount
+    times = np.arange(data.steps) - np.repeat(data.offsets[:-1], data.lengths)
+    left, firsts = (
+        trips.horizons.repeat_interleave(trips.lengths) - torch.from_numpy(times),
+        data.offsets[:-1],
+    )
+    later = replay.continues[rows] * fqe.action_values(values, fqe.next_rows, choices, left - 1)
+    errors = replay.rewards[rows] + discount * later - fqe.action_values(values, rows, replay.actions, left)
+    direct = fqe.action_values(values, trips.first, choices, trips.horizons).numpy()
+    ratios = _log_ratios(data, replay.scaling.unscale_actions(choices[rows]).numpy())
+    known = np.add.reduceat(discount**times * data.rewards, firsts)
 
+    def estimates(prior: Floats) -> tuple[float, float, float]:
+        weights = step_weights(ratios, data.offsets, prior)[0] * discount**times
+        robust = np.average(direct, weights=prior) + weights @ errors.numpy()
+        return weights @ data.rewards, robust, robust - np.average(known, weights=prior)
 
-def usable_probabilities(data: Dataset) -> bool:
-    probs, most = data.action_probs, 1 + 1e-4 if data.task.actions.kind == "discrete" else np.inf
-    return probs is not None and bool(((probs > 0) & (probs < most)).all())
-
-
-def reweigh(data: Dataset, fqe: FQE) -> Weighted:
-    """Both estimates under each member's resample, with the critics' values past the end of a cut-off episode."""
-    replay, evidence, discount = fqe.replay, fqe.evidence, fqe.settings.discount
-    rows = replay.steps()
-    taken, rewards = fqe.values(rows, replay.actions), replay.rewards[rows].double()
-    backups = rewards + discount * replay.continues[rows] * fqe.values(rows + 1)
-    backups = torch.where(torch.isin(rows, replay.transitions), backups, taken)
-    earned = torch.where(replay.remaining[rows] == 1, backups, rewards).numpy()
-
-    ratios, times = _log_ratios(data, fqe), replay.timesteps[rows].numpy()
-    resamples = [step_weights(ratios, data.offsets, prior)[0] for prior in evidence.weights.numpy()]
-    weights = np.stack(resamples) * discount**times
-    direct = evidence.mean(fqe.values(evidence.first)).numpy()
-    _, effective = step_weights(ratios, data.offsets, np.ones(data.episodes))
-    return Weighted(
-        sampled=(weights * earned).sum(1),
-        doubly_robust=direct + (weights * (backups - taken).numpy()).sum(1),
-        effective_episodes=float(effective[discount ** np.arange(len(effective)) >= NEGLIGIBLE].min()),
+    sampled, robust, gain = estimates(even := np.ones(data.episodes))
+    priors = torch.empty(RESAMPLES, data.episodes, dtype=torch.float64).exponential_().numpy()
+    variance = np.var([estimates(prior)[2] for prior in priors], ddof=1)
+    _, effective = step_weights(ratios, data.offsets, even)
+    fewest = float(effective[discount ** np.arange(len(effective)) >= NEGLIGIBLE].min())
+    return Importance(
+        weighted=float(sampled) if fewest else None,
+        doubly_robust=float(robust),
+        doubly_robust_gain_interval=Gain.of([gain], [(variance, RESAMPLES - 1)]).interval,
+        effective_episodes=fewest,
     )
 
 
@@ -71,15 +72,13 @@ def step_weights(log_ratios: Floats, offsets: NDArray[np.int64], prior: Floats) 
     return np.nan_to_num(weights), np.nan_to_num(effective)
 
 
-def _log_ratios(data: Dataset, fqe: FQE) -> Floats:
+def _log_ratios(data: Dataset, chosen: NDArray[np.generic]) -> Floats:
     """A continuous action never repeats exactly, so it counts by a Gaussian kernel (Kallus and Zhou 2018)."""
     assert data.action_probs is not None
-    chosen = fqe.replay.scaling.unscale_actions(fqe.choices[fqe.replay.steps()]).numpy()
-    if data.task.actions.kind == "discrete":
-        likelihoods = np.where(chosen == data.actions, 0, -np.inf)
-    else:
-        # Scott's rule.
-        widths = data.actions.std(0, dtype=np.float64) * data.episodes ** (-1 / (chosen.shape[1] + 4))
-        gaps, widths = (chosen - data.actions)[:, widths > 0], widths[widths > 0]
-        likelihoods = -(0.5 * np.square(gaps / widths) + np.log(widths * np.sqrt(2 * np.pi))).sum(1)
+    logged, labelled = data.actions.reshape(data.steps, -1), np.array(data.task.actions.label_counts) > 0
+    gaps = chosen.reshape(logged.shape).astype(np.float64) - logged
+    widths = logged.std(0, dtype=np.float64) * data.episodes ** (-1 / (np.sum(~labelled) + 4))  # Scott's rule
+    smooth = ~labelled & (widths > 0)
+    kernels = 0.5 * np.square(gaps[:, smooth] / widths[smooth]) + np.log(widths[smooth] * np.sqrt(2 * np.pi))
+    likelihoods = np.where(gaps[:, labelled].any(1), -np.inf, -kernels.sum(1))
     return likelihoods - np.log(data.action_probs, dtype=np.float64)

@@ -1,10 +1,40 @@
 """What `estimate` finds."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+from scipy.special import stdtrit
 
 Verdict = Literal["better", "worse", "inconclusive"]
 Interval = tuple[float, float]  # 95%
+
+
+class Gain(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @property
+    def interval(self) -> Interval:
+        return self.low, self.high
+
+    def widened(self, factor: float) -> Gain:
+        value, low, high = self
+        return Gain(value, value - factor * (value - low), value + factor * (high - value))
+
+    @staticmethod
+    def of(estimates: Iterable[float], variances: Iterable[tuple[float, int]]) -> Gain:
+        """From independent errors, each with its degrees of freedom. The interval holds all the `estimates`.
+
+        Only the first is sure to be unflattered, so the last, which has more data, can raise the value only within the error.
+        """
+        first, *_ = values = [float(value) for value in estimates]
+        radius = math.sqrt(
+            sum(stdtrit(max(degrees, 1), 0.975) ** 2 * variance for variance, degrees in variances)
+        )
+        return Gain(min(values[-1], first + radius), min(values) - radius, max(values) + radius)
 
 
 @dataclass(frozen=True)
@@ -18,28 +48,35 @@ class Importance:
 
 
 @dataclass(frozen=True)
-class Findings:
-    value: float  # the discounted return from the log's first states
+class Witness:
+    gain: float
+    gain_interval: Interval  # of sampling and fitting alone
+    trusted: bool
+
+
+@dataclass(frozen=True)
+class PolicyEstimate:
+    run: str
+    algo: str
+    value: float  # the return of an episode
     value_interval: Interval
     gain: float  # over the logger's value
     gain_interval: Interval
-    converged: bool
+    verdict: Verdict
+    reason: str
+    held_out: bool  # it was not trained on the episodes that judged it
+    imagined: Witness
+    fitted_q: Witness
+    unsupported: float  # the share of its actions that the log has hardly tried
+    leaving: float  # the share of its imagined episodes that go where no logged one went
+    converged: bool  # fitted Q evaluation needed no bounds
     backups: int
-    unsupported: float  # the share of its actions that lie outside the log's support
     importance: Importance | None
 
 
 @dataclass(frozen=True)
-class PolicyEstimate(Findings):
-    run: str
-    algo: str
-    verdict: Verdict
-    reason: str
-
-
-@dataclass(frozen=True)
 class SelfCheck:
-    """The logger's discounted return over the logged steps, as known and as the estimator predicts it."""
+    """The logger's return, as known and as the world model replays it with other episodes' luck."""
 
     known: float
     predicted: float
@@ -50,14 +87,23 @@ class SelfCheck:
 @dataclass(frozen=True, repr=False)
 class Estimate:
     discount: float
+    horizon: int  # the most steps in an episode
+    stretch: int | None  # the steps that count as an episode of an unbroken record
     logged_value: float
     logged_interval: Interval
     self_check: SelfCheck
     episodes: int
     steps: int
-    held_out: bool  # only episodes that were kept out of training were used
+    held_out: bool  # no policy was trained on these episodes
     notes: list[str]
     policies: list[PolicyEstimate]  # the best first
+
+    @property
+    def unit(self) -> str:
+        """What a value is, in words."""
+        total = "total return" if self.discount == 1 else f"return at discount {self.discount:g}"
+        span = f"stretch of {self.stretch:,}" if self.stretch else f"episode, of up to {self.horizon:,}"
+        return f"{total} for each {span} steps"
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -82,10 +128,9 @@ class Estimate:
             [
                 *lines,
                 "",
-                f"The logger's value is {self.logged_value:.5g}, at discount {self.discount:g}, from "
+                f"A value is the {self.unit}. The logger's is {self.logged_value:.5g}, from "
                 f"{self.episodes:,} {'held-out ' * self.held_out}episodes.",
-                f"Self-check {'passed' if check.passed else 'FAILED'}: its logged steps earned {check.known:.5g}, "
-                f"and {check.predicted:.5g} was predicted.",
+                f"Self-check {'passed' if check.passed else 'FAILED'}: the world model replays that as {check.predicted:.5g}.",
                 *self.notes,
             ]
         )

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, overload
 
@@ -22,6 +22,7 @@ from stitchrl.evaluation.driving import LABELS, Metric, driving_metrics
 from stitchrl.evaluation.multitask import MultiTaskEvaluation
 from stitchrl.evaluation.statistics import mean_interval
 from stitchrl.evaluation.video import Camera, open_clip
+from stitchrl.models.world import is_model, load_model
 from stitchrl.policy.agent import Agent
 from stitchrl.policy.multitask import MultiTaskPolicy
 from stitchrl.policy.policy import Policy, load_policies
@@ -64,18 +65,18 @@ class Evaluation:
 
 @overload
 def evaluate(
-    policy: Policy, env: EnvSource | None = None, episodes: int = 100, **options: Any
+    policy: Policy, env: EnvSource | os.PathLike[str] | None = None, episodes: int = 100, **options: Any
 ) -> Evaluation: ...
 @overload
 def evaluate(
     policy: MultiTaskPolicy | str | os.PathLike[str],
-    env: EnvSource | None = None,
+    env: EnvSource | os.PathLike[str] | None = None,
     episodes: int = 100,
     **options: Any,
 ) -> Any: ...
 def evaluate(
     policy: Policy | MultiTaskPolicy | str | os.PathLike[str],
-    env: EnvSource | None = None,
+    env: EnvSource | os.PathLike[str] | None = None,
     episodes: int = 100,
     *,
     task: str | None = None,
@@ -92,7 +93,8 @@ def evaluate(
 
     Args:
         policy: A policy, or a run's folder. A multi-task one is scored in each task, and over them all.
-        env: A Gymnasium id, environment or vector environment, or a function that makes one. By default, the log's.
+        env: A Gymnasium id, environment or vector environment, a function that makes one, or a world model's
+            folder. By default, the log's.
         episodes: How many to play.
         task: The one task of a multi-task policy to play.
         seed: Seeds the environments and the policy's own draws.
@@ -131,6 +133,13 @@ def evaluate(
     check_at_least(0, seed=seed)
     if (origin := chosen.origin).steps < origin.planned_steps:
         stderr.print(f"This run is unfinished: {origin.steps:,} of {origin.planned_steps:,} updates.")
+
+    if is_model(env):
+        vector = load_model(env).env(min(parallel, episodes), chosen.task)
+        env, chosen = (
+            vector,
+            replace(chosen, task=chosen.task.model_copy(update={"actions": vector.numbered})),
+        )
 
     def start(envs: EnvBatch, seeds: range) -> tuple[Agent, int]:
         agent = chosen.start(len(seeds), seeds[0], first_action=first_action(envs.about.action_space))

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from torch import Tensor
 
 from stitchrl.device import choose_device
 from stitchrl.errors import StitchError, choices
-from stitchrl.policy import chunked, elastic, ensemble, feedforward, windowed  # noqa: F401  (they register actors)
+from stitchrl.policy import chunked, elastic, ensemble, feedforward, remembering, windowed  # noqa: F401  (actors)
 from stitchrl.policy.actor import ACTORS, Actor, Sizes
 from stitchrl.policy.agent import Agent
 from stitchrl.policy.scaling import Scaling
@@ -34,6 +34,7 @@ class Provenance(Record):
     logged_return: float | None  # the mean over the training log's episodes. Shuffled transitions have none
     episode_marks: str | None = None  # tells which episodes it trained on. It is not exported
     masked: bool = False  # the log had action masks, so acting needs them
+    chosen_among: int = Field(1, ge=1, le=1000)  # the candidates of which it was judged the best
 
 
 class Header(Record):

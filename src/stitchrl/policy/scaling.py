@@ -57,6 +57,12 @@ class Scaling(nn.Module):
             return self.vision(observations)
         return (observations - self.observation_mean) * self.observation_gain
 
+    def unscale_observations(self, observations: Tensor) -> Tensor:
+        return (
+            torch.where(self.observation_gain > 0, observations / self.observation_gain, 0)
+            + self.observation_mean
+        )
+
     def rewards(self, rewards: Tensor) -> Tensor:
         clip = self.reward_clip
         return self.reward_gain * (rewards.clamp(-clip, clip) if clip else rewards)

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stitchrl.data.combine import select
 from stitchrl.data.dataset import Dataset
+from stitchrl.data.pieces import pieces
 from stitchrl.envs.actions import first_action
 from stitchrl.envs.make import open_envs
 from stitchrl.envs.play import play
-from stitchrl.estimation.episodes import in_stretches
-from stitchrl.estimation.shadow import shadow, with_actions_of
+from stitchrl.estimation.shadow import shadow
 from stitchrl.policy.agent import Agent
 from stitchrl.policy.elastic import ElasticActor
 from stitchrl.policy.ensemble import AttentionActor
@@ -35,8 +34,13 @@ class Watcher:
         self.agent, self.keep = agent, agent.keep
         self.notes: dict[str, list[NDArray[Any]]] = defaultdict(list)
 
-    def act(self, *inputs: Any, **named: Any) -> NDArray[Any]:
-        actions = self.agent.act(*inputs, **named)
+    def act(self, *inputs: Any, **named: Any) -> Any:
+        return self._noting(self.agent.act(*inputs, **named))
+
+    def act_encoded(self, *inputs: Any) -> Any:
+        return self._noting(self.agent.act_encoded(*inputs))
+
+    def _noting(self, actions: Any) -> Any:
         for name in self.agent.memory.keys() & set(NOTED):
             self.notes[name].append(self.agent.memory[name][0].numpy())
         return actions
@@ -58,11 +62,12 @@ def in_simulator(policy: Policy, env: str | None, episodes: int) -> list[Trace]:
 
 
 def along_log(policy: Policy, data: Dataset) -> list[Trace]:
-    data, _ = in_stretches(with_actions_of(data, policy))
     traces, steps = list[Trace](), 0
     for episode in np.random.default_rng(0).permutation(data.episodes)[:EPISODES]:
         watcher = Watcher(policy.start())
-        steps += len(shadow(policy, select(data, np.array([episode])), lambda _, own=watcher: own))  # type: ignore[misc]
+        start, end = data.offsets[[episode]], data.offsets[[episode + 1]]
+        piece = pieces(data, start, np.minimum(end, start + STEPS))
+        steps += len(shadow(policy, piece, lambda _, own=watcher: own)[0])  # type: ignore[misc]
         traces.append({name: values[:-1] for name, values in watcher.trace().items()})  # less the final state
         if steps >= STEPS:
             break

@@ -8,13 +8,12 @@ from typing import Any
 from stitchrl.errors import check_at_least
 from stitchrl.estimation.candidates import Runs
 from stitchrl.estimation.episodes import open_log
-from stitchrl.estimation.fqe import FQESettings
+from stitchrl.estimation.settings import check_settings
 from stitchrl.outputs import Output, marked
 from stitchrl.reporting.measure import Comparison, ReportOptions
 from stitchrl.reporting.notes import Notes
 from stitchrl.reporting.page import render
 from stitchrl.reporting.runs import ReportedRun, find_runs
-from stitchrl.settings import parse
 from stitchrl.studies.table import StudyTable
 
 REPORT = Output("a report", marked(b"<footer>Written by stitchrl "), (".html", ".htm"))
@@ -50,7 +49,7 @@ def report(
         settings: The estimator's settings, such as `discount`.
     """
     check_at_least(0, episodes=episodes, seed=seed)
-    parse(FQESettings, settings, "estimate")
+    check_settings(settings)
     path, notes, tables = REPORT.check(out), Notes(), dict[str, StudyTable]()
     found = find_runs(runs, task, notes, tables)
     log = None if data is None else open_log({run.name: run.log for run in found}, data)

@@ -10,7 +10,7 @@ from stitchrl.errors import StitchError
 from stitchrl.estimation.candidates import Run, Runs, by_name
 from stitchrl.policy.policy import POLICY_FILE, Policy, load_policies
 from stitchrl.reporting.notes import Notes
-from stitchrl.runs.folder import RUN_FILE, read_run
+from stitchrl.runs.folder import RUN_FILE, read_run, trained_in
 from stitchrl.runs.logs import LogRecord, run_folder
 from stitchrl.studies.results import RESULTS_FILE, StudyResult, read_results
 from stitchrl.studies.spec import output_folder, read_spec
@@ -112,9 +112,9 @@ def _as_study(path: Path) -> tuple[Path, list[StudyResult]]:
 
 def _open(name: str, path: Path, task: str | None) -> Iterator[ReportedRun]:
     opened, folder = load_policies(path, task), run_folder(path)
-    record, curves = (read_run(folder) or {}, read_curves(folder)) if folder else ({}, {})
+    record, curves = (read_run(own := trained_in(folder)) or {}, read_curves(own)) if folder else ({}, {})
     if isinstance(opened, Policy):
         yield ReportedRun(name, opened, LogRecord.beside(path, task), record, curves)
     else:
-        for own, policy in opened.items():
-            yield ReportedRun(f"{name}: {own}", policy, LogRecord.beside(path, own), record, curves)
+        for each, policy in opened.items():
+            yield ReportedRun(f"{name}: {each}", policy, LogRecord.beside(path, each), record, curves)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from stitchrl.outputs import RUN_RECORD
 from stitchrl.storage import CHECKPOINT, FORMAT_VERSION, POLICY
 from stitchrl.training.checkpoint import checkpoints, owner
 
+CHOICE, CANDIDATES = "auto", "candidates"  # the method of a run that chose among several, and their folder
+CHOICE_FILE = "choice.json"
 _LOCK_FILE = ".lock"
 _SNAPSHOT = re.compile(r"policy-\d+\.safetensors")
 # What the methods with all of some settings did, before it became a setting with another default.
@@ -31,6 +33,13 @@ _ONCE_FIXED: dict[tuple[str, ...], dict[str, Any]] = {
 
 def snapshot(folder: Path, step: int) -> Path:
     return folder / f"policy-{step}.safetensors"
+
+
+def trained_in(folder: Path) -> Path:
+    """The folder with the metrics and earlier policies of this one's policy: its own, or its chosen candidate's."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return folder / CANDIDATES / Path(json.loads((folder / CHOICE_FILE).read_bytes())["candidate"]).name
+    return folder
 
 
 def snapshots(folder: Path) -> list[Path]:

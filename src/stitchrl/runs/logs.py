@@ -97,13 +97,6 @@ def run_folder(run: str | os.PathLike[str]) -> Path | None:
     return folder if (folder / RUN_FILE).is_file() else None
 
 
-def hold_out(data: Dataset, share: float) -> tuple[Dataset, Dataset | None]:
-    """The episodes to train on, and the rest. Runs on one log hold out the same ones, whatever their seeds."""
-    if not (isinstance(share, int | float) and 0 <= share < 1):
-        raise StitchError(f"holdout is a share of the episodes, from 0 to under 1, not {share!r}.")
-    return data.split(1 - share) if share else (data, None)
-
-
 def _file_name(task: str | None) -> str:
     return f"log-{hashlib.sha256(task.encode()).hexdigest()[:12]}.json" if task else "log.json"
 

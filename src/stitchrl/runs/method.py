@@ -40,6 +40,7 @@ def train_method(
         )
 
         trainer = Trainer(algorithm, settings, training, device)
+        trainer.facts = {name: log.facts for name, log in logs.items()}
         with group.sharing_errors():
             if not earlier:  # a source of weights that does not open is named before anything is written
                 trainer.load_pretrained()

@@ -7,6 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stitchrl.console import stderr
 from stitchrl.data.audit.audit import check
 from stitchrl.data.dataset import Dataset
@@ -14,7 +17,9 @@ from stitchrl.data.load import load
 from stitchrl.envs.catalog import traits
 from stitchrl.envs.simulators import configure
 from stitchrl.errors import DifferentTasks, StitchError
-from stitchrl.runs.logs import LogRecord, LogSource, hold_out
+from stitchrl.runs.holdout import default_share, hold_out
+from stitchrl.runs.logs import LogRecord, LogSource
+from stitchrl.runs.marks import marks_of
 
 Reader = Callable[[Any, str | None], Dataset]  # of a log, or a list of one task's logs, and its environment
 
@@ -23,12 +28,21 @@ Reader = Callable[[Any, str | None], Dataset]  # of a log, or a list of one task
 class TaskLog:
     whole: Dataset
     training: Dataset  # less the episodes that are held out
+    trained: NDArray[np.bool_]  # which of the whole log's steps those are
     holdout: float
     source: LogSource
 
     @cached_property
     def record(self) -> LogRecord:
         return LogRecord.of(self.whole, self.source, self.holdout)
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """For a policy's provenance."""
+        if not self.whole.sequential:
+            return {}
+        marks = None if self.whole.task.has_images else marks_of(self.whole, self.trained)
+        return {"logged_return": float(self.whole.returns.mean()), "episode_marks": marks}
 
 
 type TaskLogs = Mapping[str | None, TaskLog]  # by the task's name, which is None for the only task
@@ -38,16 +52,21 @@ def read_logs(
     data: Any,
     env: str | Sequence[str] | None = None,
     env_settings: Mapping[str, Any] | None = None,
-    holdout: float = 0.0,
+    holdout: float | None = None,
     source: LogSource | None = None,
+    earlier: Mapping[str, Any] | None = None,
 ) -> TaskLogs:
-    """Open, audit and split the logs. The arguments are those of `train`."""
-    logs = {}
-    for name, read in load_tasks(data, env, lambda log, own: load(log, env=own)).items():
+    """Open, audit and split the logs. The arguments are those of `train`, and the run that it resumes."""
+    logs, tasks = {}, load_tasks(data, env, lambda log, own: load(log, env=own))
+    if holdout is None:
+        holdout = (
+            earlier["identity"].get("holdout", 0.0) if earlier else min(map(default_share, tasks.values()))
+        )
+    for name, read in tasks.items():
         whole = _with_settings(read, env_settings)
-        training, _ = hold_out(whole, holdout)
+        training, trained = hold_out(whole, holdout, by_time=not earlier or "id" in earlier)
         check(whole)
-        logs[name] = TaskLog(whole, training, holdout, _source(name, whole, data, env, source))
+        logs[name] = TaskLog(whole, training, trained, holdout, _source(name, whole, data, env, source))
     return logs
 
 

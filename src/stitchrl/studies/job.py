@@ -24,7 +24,7 @@ from stitchrl.errors import StitchError
 from stitchrl.files import atomic
 from stitchrl.policy.policy import POLICY_FILE
 from stitchrl.runs.folder import RUN_FILE
-from stitchrl.runs.train import train
+from stitchrl.selection.train import train
 from stitchrl.spaces import Record
 from stitchrl.studies.code import digest, package_digest
 from stitchrl.studies.logs import StudyLog, Tasks

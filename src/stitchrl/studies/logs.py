@@ -17,7 +17,8 @@ from stitchrl.data.readers.minari import folder_of_id
 from stitchrl.envs.make import open_envs
 from stitchrl.envs.simulators import register
 from stitchrl.errors import StitchError, choices
-from stitchrl.runs.logs import LogRecord, LogSource, hold_out
+from stitchrl.runs.holdout import hold_out
+from stitchrl.runs.logs import LogRecord, LogSource
 from stitchrl.runs.tasks import load_tasks
 from stitchrl.studies.code import digest
 from stitchrl.studies.spec import LogSpec, describe, expand

@@ -9,10 +9,9 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.envs.simulators import is_driving
 from stitchrl.errors import StitchError
 from stitchrl.estimation.estimate import estimate
-from stitchrl.estimation.fqe import FQESettings
+from stitchrl.estimation.settings import check_settings
 from stitchrl.evaluation.evaluate import evaluate
 from stitchrl.policy.policy import load_policy
-from stitchrl.settings import parse
 from stitchrl.spaces import Record
 
 SEEN = "Warning: Too few episodes were held out, so the gain is judged on those that were trained on."
@@ -73,4 +72,4 @@ type Scoring = Playing | Estimating
 
 
 def check_estimator(settings: dict[str, Any]) -> None:
-    parse(FQESettings, settings, "estimate")
+    check_settings(settings)

@@ -63,6 +63,7 @@ class Replay:
     """An episode of T steps takes T + 1 rows, ending with its final observation, so row i + 1 follows row i."""
 
     def __init__(self, data: Dataset, scaling: Scaling, device: torch.device, spare_rows: int = 0) -> None:
+        self.data = data
         self.scaling, self.device, self.sequential = scaling, device, data.sequential
         space, joined = data.task.actions, scaling.combinations
         self.sizes = Sizes(

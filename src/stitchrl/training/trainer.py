@@ -38,6 +38,7 @@ class Trainer:
         device: torch.device,
     ) -> None:
         self.algo, self.settings, self.logs = algorithm.name, settings, logs
+        self.facts: dict[str | None, dict[str, Any]] = {}  # for each task's provenance, of its whole log
         each = settings.model_copy(update={"batch_size": math.ceil(settings.batch_size / len(logs))})
         self.methods = [build(algorithm, each, data, device) for data in logs.values()]
         self.learners: list[Learner] = [
@@ -66,7 +67,7 @@ class Trainer:
                 planned_steps=self.settings.steps,
                 logged_return=float(data.returns.mean()) if data.sequential else None,
                 masked=data.action_masks is not None,
-            )
+            ).model_copy(update=self.facts.get(name))
             policies[name] = Policy(method.replay.scaling.task, method.replay.scaling, method.actor, origin)
         return policies.get(None) or MultiTaskPolicy({str(name): policies[name] for name in policies})
 

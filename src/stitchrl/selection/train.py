@@ -9,11 +9,13 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.errors import StitchError, require
 from stitchrl.policy.multitask import MultiTaskPolicy
 from stitchrl.policy.policy import Policy
+from stitchrl.runs.folder import read_run
 from stitchrl.runs.logs import LogSource
 from stitchrl.runs.method import train_method
 from stitchrl.runs.request import Request
 from stitchrl.runs.tasks import read_logs
-from stitchrl.training.distributed import joined_group
+from stitchrl.selection.choice import choose_policy, chooses
+from stitchrl.training.distributed import joined_group, process_group
 
 Log = Dataset | str | os.PathLike[str]
 
@@ -36,7 +38,7 @@ def train(
     preset: str | None = None,
     device: str = "auto",
     tensorboard: bool = False,
-    holdout: float = 0.0,
+    holdout: float | None = None,
     source: LogSource | None = None,
     quiet: bool = False,
     **settings: Any,
@@ -46,7 +48,8 @@ def train(
     Args:
         data: A dataset, or anything that `load` opens. A list of different tasks' logs, or a dict of logs by
             their tasks' names, gives a `MultiTaskPolicy`.
-        algo: The method's name. By default, one that suits the log's kind of action.
+        algo: The method's name. Without one, or a preset or a setting, several are trained and judged, and the
+            best that is shown to beat the logger is returned. If none is, a clone of the logger is.
         steps: The number of updates. By default the method's, or that of the run in `out`.
         seed: Equal seeds give equal policies.
         out: A folder for the policy, checkpoints and metrics. The same call again resumes there.
@@ -56,7 +59,8 @@ def train(
             driving logs.
         device: "auto", "cpu" or a CUDA device. The returned policy acts on the CPU.
         tensorboard: Also write the metrics for TensorBoard, under `out`.
-        holdout: The share of the episodes to keep out of training, for `estimate` to judge the run on.
+        holdout: The share of the episodes to keep out of training, to judge the run on. By default a fifth,
+            where the log is large enough for a verdict.
         source: How `data` was read, for the run to remember. The command line gives it.
         quiet: Show no progress.
         settings: The method's settings, such as `batch_size` or `width`.
@@ -65,8 +69,18 @@ def train(
         require("tensorboard", "tensorboard")
         if out is None:
             raise StitchError("tensorboard=True needs a folder to write in. Give `out`.")
-    logs = read_logs(data, env, env_settings, holdout, source)
     request = Request(algo, preset, settings, steps, seed)
     folder = None if out is None else Path(out).expanduser()
     with joined_group(device) as target:
+        earlier = process_group().from_leader(lambda: read_run(folder) if folder else None)
+        logs = read_logs(
+            data,
+            env,
+            env_settings,
+            0.0 if holdout is None and preset == "paper" else holdout,
+            source,
+            earlier,
+        )
+        if None in logs and chooses(logs[None], request, earlier):
+            return choose_policy(logs[None], request, folder, earlier, target, tensorboard, quiet)
         return train_method(logs, request, folder, target, tensorboard=tensorboard, quiet=quiet)

@@ -1,0 +1,1 @@
+"""`train`, which learns one method or chooses among several."""
