@@ -18,6 +18,7 @@ def small(algo, kind, **settings):
     """Small networks, and short helper stages, for whichever method this is."""
     sizes = {"hidden": (32, 32), "width": 32, "layers": 1, "context": 3, "batch_size": 64}
     sizes |= {f"{model}_hidden": (32, 32) for model in ("critic", "forward", "inverse", "reward")}
+    sizes |= {"model_hidden": (32, 32), "model_steps": 30, "clone_steps": 20} if algo == "svg" else {}
     fields = algorithms()[algo, kind].settings.model_fields
     if "members" in fields and fields["members"].default > 1:
         sizes["members"] = 4

@@ -52,7 +52,7 @@ PLANNERS = {algo: kind for algo, kind in METHODS if algo not in ("bc", "tsbc")}
 
 @pytest.mark.parametrize(("algo", "kind"), [*PLANNERS.items(), ("cql", "continuous")])
 def test_a_reward_that_comes_three_steps_later_is_pursued(algo, kind):
-    steps = {"qedt": 100, "dt": 150, "edt": 200, "qdt": 200}.get(algo, 500)
+    steps = {"svg": 40, "qedt": 100, "dt": 150, "edt": 200, "qdt": 200}.get(algo, 500)
     # At its default weight, CQL's term keeps to the logger's commoner choice unless the other pays far more.
     conservative = kind == "continuous" and algo in ("cql", "s4rl")
     assert first_stake(train(investments(kind, buyers=6 if conservative else 5), algo, steps)) > 0.3

@@ -380,6 +380,7 @@ def test_each_doubt_withholds_the_verdict(heard, logger, verdict, reason):
     testimony = Heard(imagined(), Gain(9, 5, 13), True, 500, 0, None)
     ruling = judge(replace(testimony, **heard), replace(baseline, **logger), unseen=True)
     assert (ruling.verdict, reason in ruling.reason) == (verdict, True), ruling
+    assert (ruling.interval is None) == any(word in reason for word in ("few", "tried", "awaits", "Neither"))
     assert ruling.gain.low <= ruling.gain.value <= ruling.gain.high
 
 

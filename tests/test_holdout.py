@@ -69,7 +69,7 @@ def test_pieces_hold_the_steps_asked_for(seed):
     random = np.random.default_rng(seed)
     data = log(random.integers(1, 20, 10), seed)
     starts, ends = np.sort(random.choice(data.steps + 1, 6, replace=False)).reshape(3, 2).T
-    kept, cut = np.concatenate([*map(np.arange, starts, ends)]), pieces(data, starts, ends)
+    kept, cut = np.concatenate([*map(np.arange, starts, ends, strict=True)]), pieces(data, starts, ends)
     np.testing.assert_array_equal(cut.observations, data.observations[kept])
     after = kept[cut.offsets[1:] - 1] + 1
     assert set(after) == set(ends) | (set(data.offsets) & set(kept + 1))

@@ -25,6 +25,8 @@ IMITATORS = {"bc", "tsbc"}
 def long_enough(algo, kind, **settings):
     if algo in ("cql", "s4rl") and kind == "continuous":
         settings["alpha"] = 0.1  # half of the log is one exact action, which the default would cling to
+    if algo == "svg":
+        return small(algo, kind, steps=60, model_steps=600, clone_steps=100)
     return small(algo, kind, steps=400 if algo == "qedt" else 1500, lr=3e-3, **settings)
 
 
@@ -99,7 +101,9 @@ def test_the_rewards_unit_does_not_matter(algo, kind):
     )
 
 
-@pytest.mark.parametrize(("algo", "kind"), [names for names in METHODS if names[0] not in ("aac", "qedt")])
+@pytest.mark.parametrize(
+    ("algo", "kind"), [names for names in METHODS if names[0] not in ("aac", "qedt", "svg")]
+)
 def test_the_paper_preset_makes_updates(algo, kind, tmp_path):
     stages = {"qdt": {"critic_steps": 2}, "tsbc": {"model_steps": 5, "value_steps": 2}}.get(algo, {})
     data = valve_log(kind, steps=90)

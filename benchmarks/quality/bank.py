@@ -1,4 +1,4 @@
-"""A bank of policies whose true gains are known, to test `estimate` and the default `train` against.
+"""A bank of policies whose true gains are known, to test `estimate` against.
 
     python benchmarks/quality/bank.py DATA WORK [CASE...]   # train, judge and play; add to results/bank.jsonl
     python benchmarks/quality/bank.py                       # the tables, from those results
@@ -42,7 +42,8 @@ HARM, CLEAR = 0.02, 0.25  # in deviations of the logged returns
 class Case(NamedTuple):
     task: object  # makes it, from the folder of public logs
     aside: bool = False  # not looked at until the estimator's design was fixed
-    steps: int | None = None  # of the default `train`, where it is shortened
+    critic_steps: int | None = 600  # None for its default
+    model_steps: int | None = 100
 
 
 def robot(name, env):
@@ -50,34 +51,37 @@ def robot(name, env):
 
 
 CASES = {
-    "plant": Case(lambda data: Plant()),
-    "treatment": Case(lambda data: Treatment()),
-    "dmsd": Case(neorl2.DMSD),
-    "hopper": Case(robot("hopper", "Hopper-v4")),
-    "obstacle": Case(lambda data: Obstacle(), steps=1000),
-    "exact-rule": Case(lambda data: traps.ExactRule(), steps=600),
-    "wear": Case(lambda data: traps.Wear(), steps=600),
-    "hidden-cause": Case(lambda data: traps.HiddenCause(), steps=4000),
-    "reactor": Case(lambda data: traps.Reactor(), steps=600),
-    "safety-cheetah": Case(neorl2.SafetyHalfCheetah, True, 600),
-    "sepsis": Case(Sepsis, True, 3000),
-    "mountaincar": Case(lambda data: Gym("MountainCar-v0", data / "mountaincar/dqn-seed0.npz"), True),
-    "walker2d": Case(robot("walker2d", "Walker2d-v4"), True, 1500),
+    "plant": Case(lambda data: Plant(), model_steps=None),
+    "treatment": Case(lambda data: Treatment(), critic_steps=6000, model_steps=None),
+    "dmsd": Case(neorl2.DMSD, model_steps=None),
+    "hopper": Case(robot("hopper", "Hopper-v4"), critic_steps=None),
+    "obstacle": Case(lambda data: Obstacle()),
+    "exact-rule": Case(lambda data: traps.ExactRule()),
+    "wear": Case(lambda data: traps.Wear()),
+    "hidden-cause": Case(lambda data: traps.HiddenCause(), critic_steps=2000),
+    "reactor": Case(lambda data: traps.Reactor()),
+    "safety-cheetah": Case(neorl2.SafetyHalfCheetah, True),
+    "sepsis": Case(Sepsis, True, 2000),
+    "mountaincar": Case(lambda data: Gym("MountainCar-v0", data / "mountaincar/dqn-seed0.npz"), True, 20_000),
     "highway": Case(
-        lambda data: Gym("highway-fast-v0", trials=20, policy=cautious_driver, noise=0.3, steps=3000),
+        lambda data: Gym("highway-fast-v0", trials=12, policy=cautious_driver, noise=0.3, steps=2000),
         True,
         2000,
     ),
-    "careless": Case(lambda data: Obstacle(careless=0.05), True, 600),
+    "careless": Case(lambda data: Obstacle(careless=0.05), True),
+    "walker2d": Case(robot("walker2d", "Walker2d-v4"), True, 1500),
 }
 
 
-def policies(data, folder, steps):
-    """The default `train` and its candidates, a clone that averages, and a tuning grid with its checkpoints."""
-    start = time.process_time()
-    stitchrl.train(data, out=folder / "default", steps=steps, quiet=True)
-    seconds = time.process_time() - start
-    found = {path.name: path for path in sorted((folder / "default/candidates").iterdir())}
+def policies(data, folder, case):
+    """The default `train`'s candidates, a clone that averages, and a tuning grid with its checkpoints."""
+    critic = "aem" if data.task.actions.kind == "discrete" else "qedt"
+    found, recipes = (
+        {},
+        dict(clone=("bc", 2000), model=("svg", case.model_steps), critic=(critic, case.critic_steps)),
+    )
+    for name, (algo, steps) in recipes.items():
+        stitchrl.train(data, algo, steps=steps, out=found.setdefault(name, folder / name), quiet=True)
     train = partial(stitchrl.train, data, steps=1200, hidden=(64, 64), quiet=True)
     if data.task.actions.kind != "discrete":
         train("bc", modes=1, out=found.setdefault("average", folder / "average"))
@@ -87,14 +91,14 @@ def policies(data, folder, steps):
             grid = dict(algo="cql", alpha=1 / weight, target_period=20)
         train(out=run, **grid)
         found |= {f"{run.name}-{index}": path for index, path in enumerate([*snapshots(run)[:2], run])}
-    return found, seconds
+    return found
 
 
 def measure(name, public, work):
     case = CASES[name]
     task = case.task(public)
     data = task.log()
-    found, training = policies(data, work / name, case.steps)
+    found = policies(data, work / name, case)
     runs, start = candidates(found), time.process_time()
     hearing = Hearing(runs, data, EstimateSettings(), 0, True)
     fitting, rows = time.process_time() - start, {}
@@ -118,18 +122,12 @@ def measure(name, public, work):
             seconds=round(seconds, 1),
             heard=TESTIMONY.dump_python(heard, mode="json"),
         )
-    choice = json.loads((work / name / "default/choice.json").read_text())
-    [own] = [row for row in choice["estimate"]["policies"] if row["run"] == choice["candidate"]]
-    default = dict(
-        candidate=own["run"], verdict=own["verdict"], gain=own["gain"] / scale, seconds=round(training)
-    )
     baseline = BASELINE.dump_python(hearing.witnesses.baseline, mode="json")
     return dict(
         case=name,
         steps=data.steps,
         logger=logger.mean(),
         seconds=round(fitting, 1),
-        default=default,
         baseline=baseline,
         policies=rows,
     )
@@ -141,7 +139,6 @@ def outcomes(result):
     for run, row in result["policies"].items():
         heard, true, error = TESTIMONY.validate_python(row["heard"]), row["gain"], 2 * row["error"]
         said = judge(heard, baseline, unseen=True)
-        span = baseline.possible[1] - baseline.possible[0]
         yield dict(
             run=run,
             true=true,
@@ -150,8 +147,7 @@ def outcomes(result):
             harm=said.verdict == "better" and true < -HARM * baseline.spread,
             wrong=(said.verdict == "better" and true < 0) or (said.verdict == "worse" and true > 0),
             clear=true > max(CLEAR * baseline.spread, error),
-            bounded=said.gain.high - said.gain.low < span,
-            covered=said.gain.low <= true <= said.gain.high,
+            covered=said.interval and said.interval[0] <= true <= said.interval[1],
         )
 
 
@@ -174,8 +170,7 @@ def line(name, logs):
         count(lambda row: row["harm"]),
         sum(row["wrong"] for row in rows),
         count(lambda row: row["said"].verdict == "better", [row for row in rows if row["clear"]]),
-        count(lambda row: row["covered"]),
-        count(lambda row: row["covered"], [row for row in rows if row["bounded"]]),
+        count(lambda row: row["covered"], [row for row in rows if row["said"].interval]),
         f"{np.mean([regret(log) for log in logs]):.2f}",
     ]
 
@@ -196,42 +191,28 @@ def verdicts(results):
         "Harmful, called better",
         "False verdicts",
         "Clearly better, called so",
-        "Covered",
-        "Covered, of the bounded",
+        "Intervals that hold",
         "Regret",
     ]
     return tabulate(lines, headers, "pipe", disable_numparse=True)
 
 
-def defaults(results):
+def choices(results):
+    """What the default `train` would publish, of its three kinds of candidate."""
     lines = []
     for name, result in results.items():
-        default, rows = result["default"], result["policies"]
-        scores = [
-            result["logger"],
-            rows["clone"]["score"],
-            rows["model"]["score"],
-            rows["critic"]["score"],
-            rows[default["candidate"]]["score"],
-        ]
-        said = [
-            f"{default['candidate']}, {default['verdict']}",
-            f"{default['gain']:+.3g}",
-            f"{scores[-1] - scores[0]:+.3g}",
-        ]
-        lines.append([name, CASES[name].steps or "default", *(f"{score:.4g}" for score in scores), *said])
-    headers = [
-        "Log",
-        "`--steps`",
-        "Logger",
-        "Clone",
-        "Model",
-        "Critic",
-        "**Published**",
-        "Choice",
-        "Gain as said",
-        "True gain",
-    ]
+        baseline, rows = BASELINE.validate_python(result["baseline"]), result["policies"]
+        said = {
+            run: judge(TESTIMONY.validate_python(rows[run]["heard"]), baseline, True, allowance(3))
+            for run in ("clone", "model", "critic")
+        }
+        better = [run for run in said if said[run].verdict == "better"]
+        chosen = max(better, key=lambda run: said[run].gain.value, default="clone")
+        scores = [f"{score:.4g}" for score in [result["logger"], *(rows[run]["score"] for run in said)]]
+        lines.append(
+            [name, *scores, chosen, f"{said[chosen].gain.value:+.3g}", f"{rows[chosen]['gain']:+.3g}"]
+        )
+    headers = ["Log", "Logger", "Clone", "Model", "Critic", "Published", "Its gain, as said", "True gain"]
     return tabulate(lines, headers, "pipe", disable_numparse=True)
 
 
@@ -242,4 +223,4 @@ if __name__ == "__main__":
             result = measure(name, Path(public), Path(work))
             with RESULTS.open("a") as file:
                 print(json.dumps(result, default=float), file=file)
-    print(verdicts(read()), defaults(read()), sep="\n\n")
+    print(verdicts(read()), choices(read()), sep="\n\n")

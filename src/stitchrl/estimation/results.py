@@ -59,9 +59,9 @@ class PolicyEstimate:
     run: str
     algo: str
     value: float  # the return of an episode
-    value_interval: Interval
+    value_interval: Interval | None
     gain: float  # over the logger's value
-    gain_interval: Interval
+    gain_interval: Interval | None  # None where the log sets no limit to the loss
     verdict: Verdict
     reason: str
     held_out: bool  # it was not trained on the episodes that judged it
@@ -72,6 +72,12 @@ class PolicyEstimate:
     converged: bool  # fitted Q evaluation needed no bounds
     backups: int
     importance: Importance | None
+
+    @property
+    def gain_in_words(self) -> str:
+        if not self.gain_interval:
+            return f"{self.gain:+.4g}, which cannot be relied on"
+        return "{:+.4g} (95% interval {:+.4g} to {:+.4g})".format(self.gain, *self.gain_interval)
 
 
 @dataclass(frozen=True)
@@ -111,10 +117,9 @@ class Estimate:
     def __repr__(self) -> str:
         lines = []
         for policy in self.policies:
-            low, high = policy.gain_interval
             lines += [
                 f"{policy.run}: {policy.verdict.upper()}",
-                f"  Value {policy.value:.5g}, a gain of {policy.gain:+.4g} (95% interval {low:+.4g} to {high:+.4g})",
+                f"  Value {policy.value:.5g}, a gain of {policy.gain_in_words}",
                 f"  {policy.reason}",
             ]
             if weighed := policy.importance:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from stitchrl.estimation.results import Gain, Verdict
+from stitchrl.estimation.results import Gain, Interval, Verdict
 from stitchrl.estimation.witnesses import Baseline, Testimony
 from stitchrl.models.coverage import USUAL
 from stitchrl.models.trips import FEWEST_TRIPS
@@ -25,6 +25,11 @@ class Ruling(NamedTuple):
     reason: str
     model_trusted: bool
     fqe_trusted: bool
+
+    @property
+    def interval(self) -> Interval | None:
+        """None where the log sets no limit to what the policy may lose."""
+        return self.gain.interval if math.isfinite(self.gain.low) else None
 
 
 def model_passes(baseline: Baseline) -> bool:
@@ -59,8 +64,8 @@ def judge(heard: Testimony, baseline: Baseline, unseen: bool, widening: float = 
 
     least, most = baseline.possible[0] - baseline.value.high, baseline.possible[1] - baseline.value.low
     small = SMALLEST_GAIN * baseline.spread + _rounding(baseline)
-    value, low, high = (min(max(own, least), most) for own in unlucky)
-    final = Gain(value, low - small, high + small)
+    final = Gain(min(max(unlucky.value, least), most), unlucky.low - small, min(unlucky.high, most) + small)
+    final = final._replace(low=min(final.low, final.value))
     margin = 0 if by_model and by_fqe else ALONE * baseline.spread
     verdict: Verdict = "better" if final.low > margin else "worse" if final.high < -margin else "inconclusive"
     if doubt:
@@ -104,7 +109,7 @@ def _charged(gain: Gain, heard: Testimony, baseline: Baseline) -> Gain:
 
 
 def _doubt(heard: Testimony, baseline: Baseline, unseen: bool, trusted: bool) -> str | None:
-    """Why no interval short of all that is possible can be given."""
+    """Why no interval can be given."""
     if baseline.episodes < FEWEST_TRIPS:
         return f"{baseline.episodes} episodes are too few to show how much returns vary. It takes {FEWEST_TRIPS}."
     if heard.untried > MOST_UNTRIED:

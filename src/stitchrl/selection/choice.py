@@ -145,9 +145,7 @@ def _summary(best: str, found: Estimate | None, failures: Mapping[str, str]) -> 
                 "not known whether it matches the logger. A verdict takes 30 episodes, or 3,000 steps of one record.",
             ]
         )
-    for own in found.policies:
-        low, high = own.gain_interval
-        lines.append(f"  {own.run} ({own.algo}): {own.verdict}, {own.gain:+.4g} ({low:+.4g} to {high:+.4g})")
+    lines += [f"  {own.run} ({own.algo}): {own.verdict}, {own.gain_in_words}" for own in found.policies]
     [chosen] = [own for own in found.policies if own.run == best]
     choice = (
         f"Chose {best} ({chosen.algo}), which is better than the logger"
@@ -156,7 +154,7 @@ def _summary(best: str, found: Estimate | None, failures: Mapping[str, str]) -> 
     )
     return "\n".join(
         [
-            f"Gains in {found.unit}, with 95% intervals, on {found.episodes:,} held-out episodes:",
+            f"Gains in {found.unit}, on {found.episodes:,} held-out episodes:",
             *lines,
             f"{choice}: a gain of {chosen.gain:+.4g} on the logger's {found.logged_value:.5g}. {chosen.reason}",
         ]
