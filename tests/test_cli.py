@@ -7,7 +7,6 @@ import pytest
 from tasks import METHODS
 
 import stitchrl
-from stitchrl import demo
 from stitchrl.cli import main
 
 
@@ -72,9 +71,3 @@ def test_help_needs_no_pytorch_and_names_every_method():
     text = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout
     listed = set(re.findall(r"\w+", re.search(r"--algo(.*?)--env", text, re.S)[1]))
     assert {name for name, _ in METHODS} - listed == set()
-
-
-def test_both_of_the_demos_policies_beat_their_log(tmp_path):
-    for algo, result in demo.demo(tmp_path).items():
-        assert result.interval[0] > result.logged_return + 20, algo
-        assert stitchrl.load_policy(tmp_path / algo).origin.algo == algo

@@ -57,6 +57,7 @@ def own_pages(algo, kind):
         "dt": ["edt.md"],
         "qdt": ["edt.md"],
         "aac": ["qedt.md"],
+        "svg": ["model.md"],
         "qedt": ["qedt.md", "edt.md"],
     }
     if issubclass(algorithms()[algo, kind].method, QLearning):

@@ -246,15 +246,19 @@ def test_in_a_browser(marked_up, width, tmp_path):
     assert seen["verdict"] < 200
 
 
-def test_the_demo_ends_with_a_report(tmp_path, monkeypatch, capsys):
+def test_the_demos_policies_beat_the_operator_and_get_a_report(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(demo, "LOG_STEPS", 400)
-    monkeypatch.setattr(demo, "SMALL_AND_SHORT", {"aem": {"steps": 1}})
-    monkeypatch.setattr(demo, "QUICK_ESTIMATE", {"steps": 5, "discount": 0.1, "extra_rounds": 0})
+    for name, value in dict(DAYS=80, STEPS=1200, EDT=dict(steps=1), ESTIMATE=dict(steps=5)).items():
+        monkeypatch.setattr(demo, name, value)
     main(["demo"])
-    assert "stitchrl-demo.html" in capsys.readouterr().out
+    out, err = capsys.readouterr()
+    returns = {name: float(value) for name, value in re.findall(r"  (\w+) [\w ]*?(-[\d.]+)\n", out)}
+    assert (returns["Chosen"] > 0.8 * returns["The"], "better than the logger" in " ".join(err.split())) == (
+        True,
+        True,
+    )
     assert [file.name for file in tmp_path.iterdir()] == ["stitchrl-demo.html"]
-    assert "Played in MountainCar-v0" in sections("stitchrl-demo.html")["scores"]
+    assert "held-out episodes" in " ".join(sections("stitchrl-demo.html")["scores"].split())
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ SIZES = {"small": Size(100_000, 1, 200), "large": Size(1_000_000, 4, 500)}
 WIDE = {"hidden": (256, 256), "batch_size": 256}
 DEEP = {"hidden": (256, 128, 64), "batch_size": 200}
 TRANSFORMER = {"layers": 3, "width": 128, "heads": 1, "context": 20, "dropout": 0.1, "batch_size": 64}
-FQE = {"members": 6, "hidden": (64, 64), "batch_size": 256}
+
 GPU_MS = 1.5  # between our update and d3rlpy's
 
 
@@ -170,13 +170,6 @@ def evaluate(options):
     return rows
 
 
-def estimate(options):
-    job = {"log": {"rows": SIZES[options.size].rows}, "settings": METHODS["bc"].settings, "critics": FQE}
-    rows = beside_d3rlpy(options, "update", "estimate", job | {"count": 2 * steps_for(options.seconds, 8)})
-    rows[0]["note"] = "the process also fits the logger's critics and a model of its habits"
-    return rows
-
-
 def export(algo, options):
     job = {"algo": algo, "log": {"rows": 2000}, "settings": METHODS[algo].settings}
     rows = beside_d3rlpy(options, "file", "export", job)
@@ -237,7 +230,7 @@ _ANYWHERE = {name: partial(train, method) for name, method in METHODS.items()}
 _ANYWHERE |= {"edt-action": edt_action, "flat": partial(flat, METHODS["dqn"])}
 CASES = {
     "cpu": _ANYWHERE
-    | {"evaluate": evaluate, "estimate": estimate}
+    | {"evaluate": evaluate}
     | {f"export-{algo}": partial(export, algo) for algo in ("iql", "dt")}
     | {f"load-{kind}": partial(load, kind) for kind in ("d4rl", "minari", "csv")},
     "cuda": _ANYWHERE | {"edt-paper": edt_paper},

@@ -133,36 +133,6 @@ def evaluate_d3rlpy(log, settings, count, length):
     return {"ms": milliseconds(lambda: evaluate_transformer_with_environment(actor, env, count)) / count}
 
 
-def estimate_stitchrl(log, settings, critics, count):
-    """`count` updates of the policy's critics, in the two rounds that are the fewest. The clock keeps the last."""
-    import stitchrl
-
-    policy, data = our_policy("bc", log, settings)
-    clock = Clock(count // 2)
-    with after_each_update(clock.tick):
-        # With so near a horizon, two rounds are enough for any `count`.
-        stitchrl.estimate(policy, data, steps=count // 2, extra_rounds=0, discount=0.5, quiet=True, **critics)
-    return clock.result()
-
-
-def estimate_d3rlpy(log, settings, critics, count):
-    from d3rlpy import models, ope
-
-    policy, data = d3rlpy_policy("bc", log, settings)
-    config = ope.FQEConfig(
-        encoder_factory=models.VectorEncoderFactory(critics["hidden"], use_layer_norm=True),
-        n_critics=critics["members"],
-        batch_size=critics["batch_size"],
-        gamma=0.5,
-        observation_scaler=policy.observation_scaler,
-        action_scaler=policy.action_scaler,
-    )
-    _fit(fqe := ope.FQE(policy, config), data, count, clock := Clock(count))
-    first = np.stack([episode.observations[0] for episode in data.episodes])
-    fqe.predict_value(first, policy.predict(first))
-    return clock.result()
-
-
 def export_stitchrl(algo, log, settings):
     import stitchrl
 

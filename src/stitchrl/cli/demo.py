@@ -1,19 +1,19 @@
 from pathlib import Path
 
+from stitchrl.console import show
+
 
 def demo(*, out: str | None = None) -> None:
-    """Make a mediocre log, train AEM and EDT on it, compare their returns with the log's, and write a report.
+    """Log a plant's operator, learn from the CSV, judge the policies from it alone, and then try them in the plant.
 
     Args:
-        out: A folder to keep the two runs and the report in. Without it, only stitchrl-demo.html is written.
+        out: A folder to keep the CSV, the runs and the report in. Without it, only stitchrl-demo.html is written.
     """
-    from stitchrl.demo import ENV, demo
+    from stitchrl.demo import demo
 
     page = Path(out, "report.html") if out else Path("stitchrl-demo.html")
-    results = demo(out, page)
-    print(f"\nMean return on {ENV} (minus the steps to the goal; higher is better)")
-    print(f"  The log  {results['aem'].logged_return:7.1f}")
-    for algo, result in results.items():
-        low, high = result.interval or (result.mean_return, result.mean_return)
-        print(f"  {algo.upper():<7}  {result.mean_return:7.1f}  (95% interval {low:.1f} to {high:.1f})")
-    print(f"\nThe report is in {page}")
+    returns = demo(out, page)
+    show("\nThe true return for each day, in the plant itself (higher is better)")
+    for name, value in returns.items():
+        show(f"  {name:<14}{value:7.1f}")
+    show(f"\nThe report is in {page}")
