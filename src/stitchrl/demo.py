@@ -65,16 +65,14 @@ def daily_return(policy: Policy | None) -> float:
 def demo(
     out: str | os.PathLike[str] | None = None, page: str | os.PathLike[str] | None = None
 ) -> dict[str, float]:
-    """Log an operator, and learn from that CSV alone: by the default `train`, which tries AEM, and by EDT.
+    """Log an operator, and learn from that CSV by the default `train`, which tries AEM, and by EDT.
 
     `out` keeps the CSV and the runs, and `page` is a file for their report. Returns each one's true return a day.
     """
     page = page and REPORT.check(page)
     with TemporaryDirectory() as scratch:
         folder = Path(out or scratch).expanduser()
-        stderr.print(
-            f"Logging {DAYS} days of a greenhouse whose heater is run by hand. The reward is {REWARD}."
-        )
+        stderr.print(f"Logging {DAYS} days of a greenhouse that is run by hand. The reward is {REWARD}.")
         table = pl.concat(map(pl.DataFrame, greenhouses(operator(), 1, DAYS * DAY, 0)))
         time = datetime(2026, 1, 1) + pl.duration(minutes=30 * pl.int_range(pl.len()))
         with _LOG.writing(csv := folder / "greenhouse.csv") as partial:

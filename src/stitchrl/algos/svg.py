@@ -209,6 +209,6 @@ class SVG(Method):
 
 
 def tempered(gradients: Tensor) -> Tensor:
-    """[K, B, D], with no window's more than a few times as long as the mean, so that one on a knife's edge cannot rule."""
+    """[K, B, D], each at most a few times as long as the mean, so that no window on a knife's edge can rule."""
     lengths = gradients.norm(dim=-1, keepdim=True)
     return gradients * (3 * lengths.mean() / lengths.clamp(min=1e-30)).clamp(max=1)

@@ -189,8 +189,8 @@ class FQE:
         bounded = 0.0
         for time, share in enumerate(self.shares.tolist()):
             weight, alive = share * self.discount**time, means[..., 0, 0]
-            is_last = self.last_earnings is not None and time == self.replay.sizes.horizon - 1
-            rewards = (means[..., 0, :] * (self.last_earnings if is_last else earnings)).sum(-1)
+            paying = self.last_earnings if time == self.replay.sizes.horizon - 1 else None
+            rewards = (means[..., 0, :] * (earnings if paying is None else paying)).sum(-1)
             possible = rewards.clamp(alive * self.reward_range.min, alive * self.reward_range.max)
             totals += weight * possible
             visits += weight * means[:, 0, 0]

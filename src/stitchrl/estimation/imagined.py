@@ -90,7 +90,7 @@ class Replays:
 
     @torch.no_grad()
     def _logged(self) -> Tensor:
-        """The logged steps' returns [K, B] by the model's own rewards, so that its errors there cancel out of a gain."""
+        """The logged returns [K, B] by the model's own rewards, so that its errors there cancel out of a gain."""
         lengths, returns = self.trips.lengths[self.lanes] * self.used, torch.zeros(self.lanes.shape)
         for time in range(int(lengths.max())):
             scene = self.scene(time)
@@ -103,7 +103,11 @@ class Replays:
     @torch.no_grad()
     def play(self, player: Player, scenes: Callable[[int], Scene]) -> Played:
         history, running = self.model.history(self.replay, self.first), self.horizons > 0
-        returns, rewards, steps = torch.zeros(running.shape), torch.zeros(running.shape), []
+        returns, rewards, steps = (
+            torch.zeros(running.shape),
+            torch.zeros(running.shape),
+            list[tuple[Tensor, Tensor]](),
+        )
         while running.any():
             scene = scenes(time := len(steps))
             steps.append((history.now, running))

@@ -28,7 +28,7 @@ class Gain(NamedTuple):
     def of(estimates: Iterable[float], variances: Iterable[tuple[float, int]]) -> Gain:
         """From independent errors, each with its degrees of freedom. The interval holds all the `estimates`.
 
-        Only the first is sure to be unflattered, so the last, which has more data, can raise the value only within the error.
+        Only the first is sure to be unflattered. The last has more data, and is the value if within the error.
         """
         first, *_ = values = [float(value) for value in estimates]
         radius = math.sqrt(
@@ -135,7 +135,8 @@ class Estimate:
                 "",
                 f"A value is the {self.unit}. The logger's is {self.logged_value:.5g}, from "
                 f"{self.episodes:,} {'held-out ' * self.held_out}episodes.",
-                f"Self-check {'passed' if check.passed else 'FAILED'}: the world model replays that as {check.predicted:.5g}.",
+                f"Self-check {'passed' if check.passed else 'FAILED'}: "
+                f"the world model replays that as {check.predicted:.5g}.",
                 *self.notes,
             ]
         )

@@ -168,7 +168,7 @@ def _reason(
         if by_model and by_fqe:
             return f"It {side} the logger in imagined episodes, and fitted Q evaluation bears that out."
         if by_model:
-            return f"It {side} the logger clearly in imagined episodes. Fitted Q evaluation is too unsteady to count here."
+            return f"It {side} the logger clearly in imagined episodes. Fitted Q evaluation is too unsteady here."
         return (
             f"It {side} the logger clearly by fitted Q evaluation, and in imagined episodes too. The world model fails "
             "its check on this log, so the size of the difference is not known."
@@ -181,8 +181,9 @@ def _reason(
     clear = abs(final.value) - margin - SMALLEST_GAIN * baseline.spread
     radius = final.value - final.low if final.value > 0 else final.high - final.value
     if clear > 0 and (needed := baseline.episodes * (radius / clear) ** 2) < 1000 * baseline.episodes:
+        rounded = float(f"{max(needed, 1.5 * baseline.episodes):.2g}")
         return (
             "The log cannot yet tell it from the logger. If the gain is as it seems, about "
-            f"{float(f'{max(needed, 1.5 * baseline.episodes):.2g}'):,.0f} unseen episodes would, in place of {baseline.episodes:,}."
+            f"{rounded:,.0f} unseen episodes would, in place of {baseline.episodes:,}."
         )
     return "It earns about what the logger does. No likely amount of data would tell them apart."

@@ -95,8 +95,8 @@ class Witnesses:
         replay, fqe, judged = self.replay, self.fqe, self.judged
         actions, known = shadow(policy, judged, partial(policy.start, seed=seed))
         scaled, choices = replay.scaling.actions(torch.from_numpy(actions)), replay.actions.clone()
-        finals = np.zeros(len(actions), bool)
-        finals[judged.offsets[1:] + np.arange(judged.episodes)] = True
+        finals = torch.zeros(len(actions), dtype=torch.bool)
+        finals[(fqe.trips.lengths + 1).cumsum(0) - 1] = True
         choices[fqe.trips.first + fqe.trips.lengths] = scaled[finals]
         choices[fqe.rows] = scaled[~finals]
 
@@ -112,7 +112,7 @@ class Witnesses:
             fitted=fitted.gain,
             converged=fitted.values.converged,
             evidence=fitted.values.evidence,
-            untried=float(np.mean(untried.numpy() | ~known[~finals])),
+            untried=float(np.mean(untried.numpy() | ~known[~finals.numpy()])),
             importance=reweigh(judged, fqe, fitted.values, choices) if usable_probabilities(judged) else None,
         )
 

@@ -134,7 +134,7 @@ def evaluate(
     if (origin := chosen.origin).steps < origin.planned_steps:
         stderr.print(f"This run is unfinished: {origin.steps:,} of {origin.planned_steps:,} updates.")
 
-    if is_model(env):
+    if isinstance(env, os.PathLike) or (isinstance(env, str) and is_model(env)):
         vector = load_model(env).env(min(parallel, episodes), chosen.task)
         env, chosen = (
             vector,

@@ -38,7 +38,7 @@ def forecast(model: Dynamics, replay: Replay, trips: Trips) -> Forecasts:
     history, valid = model.history(replay, rows), torch.ones_like(rows, dtype=torch.bool)
     calm = Surprise(*torch.zeros(3))
     usual = replay.rewards[pool].mean().expand_as(rows)  # "no change" of the reward is its mean
-    logged, steps = [torch.cat([history.now, usual[..., None]], -1)], []
+    logged, steps = [torch.cat([history.now, usual[..., None]], -1)], list[tuple[Tensor, Tensor]]()
     while len(steps) < HORIZONS[-1] and (not steps or (valid & usable[rows]).sum() >= STARTS / 10):
         actions, valid = model.action_codes(replay.actions[rows]), valid & (usable[rows] | ~usable.any())
         outcome, ended = model(history, actions, calm), replay.continues[rows] == 0

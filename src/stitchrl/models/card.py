@@ -95,7 +95,10 @@ def plot(forecasts: Forecasts, names: list[str]) -> bytes:
     columns = [*range(min(len(names), MOST_SHOWN) - 1), len(names) - 1]
     lengths = forecasts.valid.sum(0)
     longest = (lengths == lengths.max()).nonzero()[:, 0]
-    starts, steps = longest[np.linspace(0, len(longest) - 1, EXAMPLES).astype(int)], int(lengths.max())
+    starts, steps = (
+        longest[np.linspace(0, len(longest) - 1, EXAMPLES, dtype=int).tolist()],
+        int(lengths.max()),
+    )
     figure = Figure(figsize=(10, 0.8 + 1.2 * len(columns)), layout="constrained")
     panels = figure.subplots(len(columns), EXAMPLES, sharex=True, sharey="row", squeeze=False)
     for column, row in zip(columns, panels, strict=True):

@@ -60,7 +60,9 @@ class Layout(Config):
                     break
             groups.append(tuple(flags[:size]))
             flags = flags[size:]
-        return Layout(observations=len(low), numbers=numbers, categories=groups, label_counts=label_counts)
+        return Layout(
+            observations=len(low), numbers=numbers, categories=tuple(groups), label_counts=label_counts
+        )
 
 
 class ObservationCodes(nn.Module):

@@ -163,10 +163,11 @@ def _solve_last_layer(
 ) -> None:
     """For each output, the left-out rows choose the penalty, and whether the network has a say at all."""
     width, candidates, losses = examples.inputs.shape[1], [], []
+    coefficients = torch.cat([last.get_parameter("weight"), last.get_parameter("bias")], 1)
     for member, masks in enumerate(zip(examples.solved, examples.left_out, strict=True)):
         rows, tested = (_at_most(mask, MOST_SOLVED) for mask in masks)
         features, others = (predictor.member_features(member, examples.inputs[own]) for own in (rows, tested))
-        guesses = base[rows] + scale * (features[:, width:] @ last.weight[member] + last.bias[member])
+        guesses = base[rows] + scale * apply(coefficients[member], features[:, width:])
         working, weights = predictor.working(guesses, examples.targets[rows])
         gain = standardiser(features)[1]
         gain[:width] = 1

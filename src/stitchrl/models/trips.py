@@ -91,7 +91,7 @@ def runs_of(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 def is_record(terminated: NDArray[np.bool_], continuing: bool, episodes: int) -> bool:
     """Whether stretches stand for episodes: in an unbroken record, or among few `episodes` that do not end."""
-    return continuing or (episodes < FEWEST_TRIPS and terminated.sum() <= 1)
+    return continuing or (episodes < FEWEST_TRIPS and int(terminated.sum()) <= 1)
 
 
 def stretch_for(lengths: NDArray[np.int64]) -> int:

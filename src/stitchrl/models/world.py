@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeGuard, overload
+from typing import Any, overload
 
 import torch
 from pydantic import ValidationError
@@ -181,8 +181,8 @@ def fit_model(
     return model
 
 
-def is_model(path: object) -> TypeGuard[str | os.PathLike[str]]:
-    return isinstance(path, str | os.PathLike) and Path(path, MODEL_FILE).expanduser().is_file()
+def is_model(path: str | os.PathLike[str]) -> bool:
+    return Path(path, MODEL_FILE).expanduser().is_file()
 
 
 def load_model(folder: str | os.PathLike[str]) -> WorldModel:
@@ -192,7 +192,9 @@ def load_model(folder: str | os.PathLike[str]) -> WorldModel:
     fields, tensors = read_tensors(path := Path(folder, MODEL_FILE).expanduser(), "world model")
     try:
         header, image = Header.model_validate(fields), tensors.pop("plot").numpy().tobytes()
-        arrays = {name: tensors.pop(f"log.{name}").numpy() for name in _ARRAYS if f"log.{name}" in tensors}
+        arrays: dict[str, Any] = {
+            name: tensors.pop(f"log.{name}").numpy() for name in _ARRAYS if f"log.{name}" in tensors
+        }
         episodes = Dataset(task=header.task, reward_expression=header.reward_expression, **arrays)
         with torch.random.fork_rng(devices=[]):
             dynamics, scaling = Dynamics(header.layout, header.members, header.hidden), Scaling(header.task)

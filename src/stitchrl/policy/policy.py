@@ -34,7 +34,7 @@ class Provenance(Record):
     logged_return: float | None  # the mean over the training log's episodes. Shuffled transitions have none
     episode_marks: str | None = None  # tells which episodes it trained on. It is not exported
     masked: bool = False  # the log had action masks, so acting needs them
-    chosen_among: int = Field(1, ge=1, le=1000)  # the candidates of which it was judged the best
+    chosen_among: int = Field(default=1, ge=1, le=1000)  # the candidates of which it was judged the best
 
 
 class Header(Record):

@@ -122,7 +122,8 @@ def _judged(
         except StitchError as error:
             failures[name] = str(error)
 
-    found = hearing and hearing.estimate({name: Candidate(policy, None) for name, policy in policies.items()})
+    runs = {name: Candidate(policy, None) for name, policy in policies.items()}
+    found = hearing.estimate(runs) if hearing else None
     best = found.policies[0].run if found and found.policies[0].verdict == "better" else CLONE
     origin = policies[best].origin.model_copy(update={"chosen_among": len(policies)})
     record = {
@@ -150,7 +151,7 @@ def _summary(best: str, found: Estimate | None, failures: Mapping[str, str]) -> 
     choice = (
         f"Chose {best} ({chosen.algo}), which is better than the logger"
         if chosen.verdict == "better"
-        else f"No candidate is shown to beat the logger. Chose the clone, a copy of it, whose verdict is {chosen.verdict}"
+        else f"No candidate is shown to beat the logger. Chose the clone, whose verdict is {chosen.verdict}"
     )
     return "\n".join(
         [
