@@ -24,12 +24,10 @@ def as_kind(kind, numbers):
     ]
 
 
-def investments(kind, buyers=5):
-    """The first step's stake costs at once, and pays four times over three steps later. The logger buys in
-    `buyers` episodes of 12, and otherwise sells.
-    """
+def investments(kind, least=0.3):
+    """The first step's stake costs at once, and pays four times over three steps later. The logger mostly sells."""
     random, time = np.random.default_rng(0), np.tile(np.arange(4), 300)
-    numbers = random.uniform(0.3, 1, 1200) * np.where(np.arange(1200) // 4 % 12 < buyers, 1, -1)
+    numbers = random.uniform(least, 1, 1200) * np.where(random.random(1200) < 0.42, 1, -1)
     stakes = np.repeat(np.sign(numbers[::4]) if kind == "discrete" else numbers[::4], 4)
     return stitchrl.Dataset.from_arrays(
         observations=np.stack([time, stakes * (time > 0)], 1),
@@ -52,10 +50,12 @@ PLANNERS = {algo: kind for algo, kind in METHODS if algo not in ("bc", "tsbc")}
 
 @pytest.mark.parametrize(("algo", "kind"), [*PLANNERS.items(), ("cql", "continuous")])
 def test_a_reward_that_comes_three_steps_later_is_pursued(algo, kind):
-    steps = {"svg": 40, "qedt": 100, "dt": 150, "edt": 200, "qdt": 200}.get(algo, 500)
-    # At its default weight, CQL's term keeps to the logger's commoner choice unless the other pays far more.
+    steps = {"svg": 40, "qedt": 100, "dt": 150, "edt": 200, "qdt": 200}.get(
+        algo, 600 if kind == "discrete" else 500
+    )
+    # CQL's term digs a valley between the logged modes, which its actor cannot cross. So there they must touch.
     conservative = kind == "continuous" and algo in ("cql", "s4rl")
-    assert first_stake(train(investments(kind, buyers=6 if conservative else 5), algo, steps)) > 0.3
+    assert first_stake(train(investments(kind, least=0 if conservative else 0.3), algo, steps)) > 0.3
 
 
 @pytest.mark.parametrize(("algo", "settings"), [("bc", {}), ("qedt", {"discount": 0.5})])

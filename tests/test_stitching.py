@@ -120,6 +120,7 @@ MODELS = {f"{model}_hidden": SMALL for model in ("forward", "inverse", "reward")
     ],
 )
 def test_stitching_from_home(forks_log, algo, settings, stitches):
-    policy = stitchrl.train(forks_log, algo, quiet=True, **settings)
+    # With several modes, the commonest turn at each fork would win without any stitching.
+    policy = stitchrl.train(forks_log, algo, modes=1, quiet=True, **settings)
     score = stitchrl.evaluate(policy, lambda: Forks("home"), quiet=True).mean_return
     assert score >= 0.9 if stitches else score <= 0.5
