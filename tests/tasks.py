@@ -9,9 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import stitchrl
 from stitchrl.catalogue import algorithms
 
-METHODS = sorted(
-    key for key in algorithms() if key[1] != "mixed"
-)  # (name, kind of action): registering a method enrols it in the shared tests
+METHODS = sorted(algorithms())  # (name, kind of action): registering a method enrols it in the shared tests
 
 
 def small(algo, kind, **settings):
