@@ -29,8 +29,8 @@ def choice(folder):
 
 
 def test_a_gain_is_found_published_and_explained(tmp_path, capsys):
-    data = valve_log("discrete")
-    policy = stitchrl.train(data, steps=900, out=tmp_path)
+    data = valve_log("discrete", steps=900)
+    policy = stitchrl.train(data, steps=500, out=tmp_path)
     said, record = " ".join(capsys.readouterr().err.split()), choice(tmp_path)
     assert f"Chose {record['candidate']} ({policy.origin.algo}), which is better than the logger" in said
     true = stitchrl.evaluate(tmp_path, episodes=300, quiet=True).mean_return - data.returns.mean()
@@ -47,20 +47,20 @@ def test_a_gain_is_found_published_and_explained(tmp_path, capsys):
 
 
 def test_memorised_luck_is_not_published_and_a_killed_choice_resumes(tmp_path, monkeypatch, capsys):
-    whole = stitchrl.train(luck(), steps=300, out=tmp_path / "whole")
+    whole = stitchrl.train(luck(), steps=120, out=tmp_path / "whole")
     assert "No candidate is shown to beat the logger. Chose the clone" in " ".join(
         capsys.readouterr().err.split()
     )
     assert (whole.origin.algo, choice(tmp_path / "whole")["candidate"]) == ("bc", "clone")
 
     def dying(self, step, update=Update.forward):
-        if type(self.learner).__name__ == "AEM" and step == 250:
+        if type(self.learner).__name__ == "AEM" and step == 110:
             raise SystemExit
         return update(self, step)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(Update, "forward", dying)
-        stitchrl.train(luck(), steps=300, out=tmp_path / "broken", quiet=True)
+        stitchrl.train(luck(), steps=120, out=tmp_path / "broken", quiet=True)
     with pytest.raises(StitchError, match="no policy yet"):
         stitchrl.load_policy(tmp_path / "broken")
     assert same_weights(whole, stitchrl.train(luck(), out=tmp_path / "broken", quiet=True))
@@ -83,8 +83,10 @@ def test_the_critic_trains_on_a_spare_core(tmp_path, monkeypatch):
     assert same_weights(alone, stitchrl.load_policy(tmp_path / "candidates/critic"))
 
 
-def test_a_log_too_small_for_a_verdict_gets_the_clone_and_no_claim(capsys):
-    assert stitchrl.train(luck(20), steps=5).origin.algo == "bc"
+def test_a_log_too_small_for_a_verdict_gets_the_clone_and_no_claim(capsys, tmp_path):
+    stitchrl.train(luck(20), steps=5, out=tmp_path, quiet=True)
+    assert [stitchrl.train(luck(20), steps=steps, out=tmp_path).origin.steps for steps in (None, 8)] == [5, 8]
+    assert stitchrl.load_policy(tmp_path).origin.algo == "bc"
     assert "not known whether it matches the logger" in " ".join(capsys.readouterr().err.split())
 
 

@@ -440,6 +440,14 @@ def test_an_earlier_releases_run_is_judged_on_what_it_held_out(csv_run, capsys):
     ).held_out
 
 
+def test_a_few_episodes_give_no_verdict():
+    data = replace(endless([0, 1], episodes=4, length=8), terminated=np.ones(4, bool))
+    [found] = stitchrl.estimate(always(1), data, **TOKEN | {"members": 6}).policies
+    assert (found.verdict, found.gain_interval, "too few" in found.reason) == ("inconclusive", None, True)
+    with pytest.raises(StitchError, match="Fewer than 3 episodes"):
+        stitchrl.estimate(always(1), data.filter([0, 1]), **TOKEN)
+
+
 def test_a_log_that_changed_moved_or_was_never_recorded_is_asked_for(csv_run):
     run = csv_run("a", "--steps", "1")
     log = run.parent / "log.csv"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.ndimage import maximum_filter1d, minimum_filter1d
 
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.load import load
@@ -18,8 +19,10 @@ from stitchrl.models.trips import FEWEST_TRIPS, Trips, is_record, runs_of, stret
 from stitchrl.policy.translation import Translation
 from stitchrl.runs.holdout import hold_out
 from stitchrl.runs.logs import LogRecord, LogSource
-from stitchrl.runs.marks import marked_steps, marks_of
+from stitchrl.runs.marks import SPACING, marked_steps, marks_of
 from stitchrl.training.replay import Replay
+
+BRIDGED = 2 * SPACING + 1  # steps
 
 Logs = Mapping[str, LogRecord | None]  # what each run remembers
 
@@ -70,7 +73,8 @@ def seen_steps(run: Candidate, data: Dataset, translation: Translation) -> NDArr
         return np.ones(data.steps, bool)
     seen = marked_steps(marks, data, translation.observations(data.observations))
     if data.continuing or data.episodes < FEWEST_TRIPS:
-        return seen
+        # A new cut spoils the marks that span it, so short runs between seen steps are seen too.
+        return minimum_filter1d(maximum_filter1d(seen, BRIDGED, mode="constant"), BRIDGED) | seen
     return np.repeat(np.logical_or.reduceat(seen, data.offsets[:-1]), data.lengths)
 
 
@@ -85,7 +89,8 @@ def choose_trips(
         length = stretch
         if not stretch and len(lengths) and is_record(data.terminated, data.continuing, len(lengths)):
             length = stretch_for(lengths)
-        return Trips.of(replay, members, usable, length), length
+        count = len(Trips.of(replay, members, usable, length).first)
+        return Trips.of(replay, max(1, min(members, count)), usable, length), length
 
     unseen = np.ones(data.steps, bool)
     for own in sorted(seen, key=np.sum):

@@ -88,11 +88,11 @@ class Hearing:
         with seeded(seed, CPU):
             replay = scaled_replay(log)
             self.trips, self.stretch = choose_trips(log, replay, seen, settings.members, settings.stretch)
-            if len(self.trips.first) < settings.members:
+            if self.trips.members < 3:
                 raise StitchError(
-                    f"{len(self.trips.first)} episode(s) cannot show how much returns vary. Give a longer log, of at "
-                    f"least {settings.members} episodes or stretches."
+                    "Fewer than 3 episodes cannot show how much returns vary. Give a longer log."
                 )
+            settings = settings.model_copy(update={"members": self.trips.members})
             self.witnesses = Witnesses(log, replay, self.trips, self.stretch, settings, quiet)
         self.judged = np.searchsorted(replay.steps().numpy(), self.trips.steps()[0].numpy())
 

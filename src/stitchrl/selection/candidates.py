@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -21,21 +20,22 @@ BEST_PERCENT, FEWEST_BEST = 10, 20  # of the episodes, for a clone of the best, 
 WORTH_A_PROCESS = 1000  # updates
 
 
-def planned(log: TaskLog, request: Request, steps: int) -> dict[str, Request]:
+def planned(log: TaskLog, seed: int, steps: int | None) -> dict[str, Request]:
     """By name. `steps` are the critic's. Where they are fewer than usual, the others shorten in proportion."""
-    data, seed = log.training, request.seed
-    algorithm, usual = Request(seed=seed).resolve([data])
+    data = log.training
 
-    def shortened(algo: str, **settings: object) -> Request:
-        own = Request(algo, settings=settings, seed=seed)
-        return replace(own, steps=max(1, round(own.resolve([data])[1].steps * min(1, steps / usual.steps))))
+    def request(algo: str | None, steps: int | None = None, share: float = 1, **settings: object) -> Request:
+        algorithm, resolved = Request(algo, settings=settings, steps=steps).resolve([data])
+        return Request(algorithm.name, None, settings, max(1, round(share * resolved.steps)), seed)
 
     if not log.holdout:  # nothing could show that another policy is safe
-        return {CLONE: Request("bc", steps=request.steps, seed=seed)}
-    plan = {CLONE: shortened("bc"), "model": shortened("svg")}
+        return {CLONE: request("bc", steps)}
+    critic = request(None, steps)
+    share = min(1, (critic.steps or 1) / (request(None).steps or 1))
+    plan = {CLONE: request("bc", share=share), "model": request("svg", share=share)}
     if data.episodes * BEST_PERCENT >= 100 * FEWEST_BEST and not data.continuing:
-        plan["best-episodes"] = shortened("bc", top_percent=BEST_PERCENT)
-    return plan | {CRITIC: Request(algorithm.name, steps=steps, seed=seed)}
+        plan["best-episodes"] = request("bc", share=share / 2, top_percent=BEST_PERCENT)
+    return plan | {CRITIC: critic}
 
 
 @contextmanager

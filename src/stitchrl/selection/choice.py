@@ -23,9 +23,10 @@ from stitchrl.runs.method import logs_identity
 from stitchrl.runs.request import Request
 from stitchrl.runs.tasks import TaskLog
 from stitchrl.runs.writer import RECORDED_PACKAGES, finished_policy
-from stitchrl.selection.candidates import CLONE, planned, trainers
+from stitchrl.selection.candidates import CLONE, CRITIC, planned, trainers
 from stitchrl.storage import POLICY
 from stitchrl.training.distributed import process_group
+from stitchrl.workers import WorkerDied
 
 _RECORD = Output("a record of a choice", marked(b'{\n  "candidate":'))
 
@@ -54,12 +55,9 @@ def choose_policy(
 ) -> Policy:
     group = process_group()
     folder, quiet = (out, quiet) if group.leads else (None, True)
-    steps = (
-        earlier["settings"]["steps"]
-        if earlier and request.steps is None
-        else request.resolve([log.training])[1].steps
-    )
-    plan = planned(log, replace(request, steps=steps if earlier else request.steps), steps)
+    steps = earlier["settings"]["steps"] if earlier and request.steps is None else request.steps
+    plan = planned(log, request.seed, steps)
+    steps = plan.get(CRITIC, plan[CLONE]).steps or 0
     with ExitStack() as stack:
         with group.sharing_errors():
             finished = folder and _open_run(stack, folder, log, request, steps)
@@ -119,6 +117,8 @@ def _judged(
     for name in [name for name in calls if name != CLONE] if hearing else ():
         try:
             policies[name] = calls[name]()
+        except WorkerDied:  # no fault of the method's, so the same command should try it again
+            raise
         except StitchError as error:
             failures[name] = str(error)
 
