@@ -39,9 +39,7 @@ def investments(kind, least=0.3):
 
 def first_stake(policy):
     actions = policy.start().act([[0, 0]])
-    return (
-        min(actions["size"].item(), actions["side"].item()) if isinstance(actions, dict) else actions.item()
-    )
+    return (actions["size"] if isinstance(actions, dict) else actions).item()
 
 
 # Each method once, in its last kind of action. BC does not plan, and test_stitching.py has TS+BC's task.

@@ -13,7 +13,7 @@ from stitchrl.training.edges import with_tolls
 from stitchrl.training.lookahead import Lookahead
 from stitchrl.training.replay import Episodes, Replay
 from stitchrl.training.returns import favoured_transitions, returns_to_go
-from stitchrl.training.windows import Windows
+from stitchrl.training.windows import WindowSampler
 
 TASK = Task(observations=Observations(shape=(2,)), actions=DiscreteActions(labels=(0, 1)))
 REWARDS = st.lists(st.integers(-5, 5), min_size=1, max_size=9)
@@ -62,7 +62,7 @@ def test_transitions_are_exactly_the_usable_steps(earlier, later):
 @given(EPISODES, st.integers(1, 5), st.booleans())
 def test_windows_are_consecutive_steps_of_one_episode(episodes, length, by_end):
     torch.manual_seed(0)
-    windows = Windows(replay_of(episodes), length)
+    windows = WindowSampler(replay_of(episodes), length)
     window = windows.sample_by_end(30) if by_end else windows.sample(30)
     for observations, timesteps, valid in zip(
         window.observations, window.timesteps, window.valid, strict=True

@@ -9,7 +9,7 @@ from stitchrl.policy.windowed import WindowedActor, WindowedConfig
 from stitchrl.training.method import MODES, Fit, Method, Phase, Settings, Terms
 from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.replay import Replay
-from stitchrl.training.windows import Window, Windows
+from stitchrl.training.windows import Window, WindowSampler
 
 
 class SequenceSettings(Settings):
@@ -47,7 +47,7 @@ class DT(Method):
     def __init__(self, replay: Replay, settings: DTSettings) -> None:
         super().__init__(replay, settings)
         self.actor = WindowedActor(replay.sizes, settings)
-        self.windows = Windows(replay, self.actor.transformer.context)
+        self.windows = WindowSampler(replay, self.actor.transformer.context)
         self.fit_returns(self.windows.to_go)
 
     def fit_returns(self, to_go: Tensor) -> None:

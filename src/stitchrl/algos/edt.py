@@ -16,7 +16,7 @@ from stitchrl.settings import Fraction, InnerFraction
 from stitchrl.training.method import MODES, Method, Phase, Terms
 from stitchrl.training.registry import ANY_ACTIONS, register
 from stitchrl.training.replay import Replay
-from stitchrl.training.windows import Window, Windows
+from stitchrl.training.windows import Window, WindowSampler
 
 
 class EDTSettings(SequenceSettings, ElasticConfig):
@@ -45,7 +45,7 @@ class ElasticMethod(Method):
         sizes = replay.sizes
         self.actor = ElasticActor(sizes, settings)
         self.observation_head = nn.Linear(settings.width + self.actor.head.features, sizes.observations)
-        self.windows = Windows(replay, self.actor.transformer.context, settings.discount, by_life=True)
+        self.windows = WindowSampler(replay, self.actor.transformer.context, settings.discount, by_life=True)
         self.actor.returns.fit(self.windows.to_go[self.windows.steps])
 
     def shared_modules(self) -> list[nn.Module]:

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stitchrl.envs.ids import plain_id
 from stitchrl.errors import StitchError
 from stitchrl.spaces import Environment
 
@@ -27,11 +28,6 @@ class Traits:
     time_limit: int | None = None
     observation_space: Any = None
     action_space: Any = None
-
-
-def plain_id(env_id: str) -> str:
-    """Without the "module:" prefix, which asks Gymnasium to import that module."""
-    return env_id.rpartition(":")[2]
 
 
 def describe(env_id: str) -> Environment:

@@ -14,7 +14,8 @@ from pydantic import ValidationError
 
 from stitchrl.envs.actions import ActionMap
 from stitchrl.envs.batch import EnvBatch, LocalEnvs, Vector, VectorEnvs
-from stitchrl.envs.catalog import PADDED_ANT, choose, describe, plain_id
+from stitchrl.envs.catalog import PADDED_ANT, choose, describe
+from stitchrl.envs.ids import plain_id
 from stitchrl.envs.remote import open_remote
 from stitchrl.envs.simulators import METADRIVE, Env, configure, is_driving, make, register
 from stitchrl.errors import StitchError, check_at_least

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from stitchrl.console import stderr
 from stitchrl.envs import atari, highway
-from stitchrl.envs.catalog import plain_id
+from stitchrl.envs.ids import plain_id
 from stitchrl.errors import StitchError, require
 from stitchrl.spaces import Environment
 

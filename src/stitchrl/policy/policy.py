@@ -37,7 +37,7 @@ class Provenance(Record):
     chosen_among: int = Field(default=1, ge=1, le=1000)  # the candidates of which it was judged the best
 
 
-class Header(Record):
+class PolicyHeader(Record):
     origin: Provenance
     task: Task
     actor: str
@@ -88,7 +88,7 @@ class Policy:
         _write(path, self.header(), self.weights())
 
     def header(self) -> dict[str, Any]:
-        header = Header(
+        header = PolicyHeader(
             origin=self.origin,
             task=self.task,
             actor=self.actor.kind,
@@ -148,7 +148,7 @@ def _write(path: str | os.PathLike[str], header: dict[str, Any], weights: torch.
 
 def _restore(file: Path, fields: Any, tensors: dict[str, Tensor], prefix: str = "") -> Policy:
     try:
-        header = Header.model_validate(fields)
+        header = PolicyHeader.model_validate(fields)
         if header.actor not in ACTORS:
             raise StitchError(f"{file} needs the actor {header.actor!r}. Import the module that defines it.")
         kind = ACTORS[header.actor]

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
-from stitchrl.data.audit.audit import Spread
+from stitchrl.data.audit.spread import Spread
 
 BLUE, ORANGE, GREY = "#3566a8", "#b45309", "#59636e"
 MOST_POINTS = 300

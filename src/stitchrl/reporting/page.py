@@ -9,7 +9,8 @@ import jinja2
 import numpy as np
 
 from stitchrl.console import printable
-from stitchrl.data.audit.audit import Audit, Spread
+from stitchrl.data.audit.audit import Audit
+from stitchrl.data.audit.spread import Spread
 from stitchrl.estimation.results import Interval
 from stitchrl.evaluation.driving import LABELS
 from stitchrl.reporting import charts

@@ -13,7 +13,7 @@ from stitchrl.console import stderr
 from stitchrl.errors import StitchError, require
 from stitchrl.files import atomic
 from stitchrl.runs.folder import RUN_FILE
-from stitchrl.studies.job import NOTES, Job, Outcome, Run, noting, work
+from stitchrl.studies.job import NOTES, Job, JobOutcome, Run, noting, work
 from stitchrl.studies.logs import StudyLog, Tasks
 
 SEND_EVERY = 1.0  # seconds between looks for changed files
@@ -33,7 +33,7 @@ class RayScheduler:
             stderr.print(f"The cluster has no {kind} yet. Waiting for a node with one.")
         self._logs: dict[StudyLog, Any] = {}
         self._running: dict[Any, Run] = {}
-        self._refused: list[Outcome] = []
+        self._refused: list[JobOutcome] = []
 
     def submit(self, run: Run) -> None:
         errors: list[str] = []
@@ -43,9 +43,9 @@ class RayScheduler:
             files = changed_files(run.folder, {})
             self._running[self._task.remote(run.job, self._logs[run.log], files)] = run
         if errors:
-            self._refused.append(Outcome(run, errors))
+            self._refused.append(JobOutcome(run, errors))
 
-    def wait(self) -> Outcome:
+    def wait(self) -> JobOutcome:
         while not self._refused:
             # All that are ready, so that no run's checkpoints wait behind another's.
             self._ray.wait(list(self._running))
@@ -56,15 +56,15 @@ class RayScheduler:
                     return outcome
         return self._refused.pop()
 
-    def _receive(self, stream: Any, run: Run) -> Outcome | None:
+    def _receive(self, stream: Any, run: Run) -> JobOutcome | None:
         try:
             files, errors = self._ray.get(next(stream))
         except self._ray.exceptions.RayTaskError as error:
-            return Outcome(run, [str(error)])
+            return JobOutcome(run, [str(error)])
         except (self._ray.exceptions.RayError, StopIteration) as error:
-            return Outcome(run, [f"A worker process died ({type(error).__name__})."], died=True)
+            return JobOutcome(run, [f"A worker process died ({type(error).__name__})."], died=True)
         write_files(run.folder, files)
-        return None if errors is None else Outcome(run, errors)
+        return None if errors is None else JobOutcome(run, errors)
 
     def close(self) -> None:
         for stream in self._running:

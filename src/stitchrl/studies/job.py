@@ -71,7 +71,7 @@ class Run:
         return all(read_score(self.folder, scoring) for scoring in self.job.scorings)
 
 
-class Outcome(NamedTuple):
+class JobOutcome(NamedTuple):
     run: Run
     errors: list[str]
     died: bool = False  # the worker did, so another attempt may succeed
@@ -79,7 +79,7 @@ class Outcome(NamedTuple):
 
 class Scheduler(Protocol):
     def submit(self, run: Run) -> None: ...
-    def wait(self) -> Outcome: ...
+    def wait(self) -> JobOutcome: ...
     def close(self) -> None: ...
 
 

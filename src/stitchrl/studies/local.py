@@ -4,7 +4,7 @@ from collections import deque
 from concurrent.futures import Future
 
 from stitchrl.console import stderr
-from stitchrl.studies.job import Outcome, Run, noting, work
+from stitchrl.studies.job import JobOutcome, Run, noting, work
 from stitchrl.studies.logs import Tasks
 from stitchrl.workers import Worker, WorkerDied, first_done, result
 
@@ -21,7 +21,7 @@ class LocalScheduler:
     def submit(self, run: Run) -> None:
         self._waiting.append(run)
 
-    def wait(self) -> Outcome:
+    def wait(self) -> JobOutcome:
         while self._waiting and len(self._busy) < self._count:
             if len(self._workers) == len(self._busy):
                 self._workers.append(Worker())
@@ -36,8 +36,8 @@ class LocalScheduler:
             except WorkerDied as error:
                 self._workers.remove(worker)
                 worker.close()
-                return Outcome(run, [str(error)], died=True)
-        return Outcome(run, errors)
+                return JobOutcome(run, [str(error)], died=True)
+        return JobOutcome(run, errors)
 
     def close(self) -> None:
         """A run's files are whole at every moment, so there is nothing to wait for."""

@@ -18,7 +18,7 @@ from stitchrl.files import write_errors
 from stitchrl.outputs import Output
 from stitchrl.runs.folder import RUN_FILE
 from stitchrl.studies.cluster import RayScheduler
-from stitchrl.studies.job import Outcome, Run, Scheduler
+from stitchrl.studies.job import JobOutcome, Run, Scheduler
 from stitchrl.studies.local import LocalScheduler
 from stitchrl.studies.plan import RUNS, StudyPlan
 from stitchrl.studies.results import RESULTS, RESULTS_FILE, StudyResult, read_results, write_results
@@ -120,7 +120,7 @@ def _scheduler(plan: StudyPlan, workers: int | None, ray: str | None) -> Schedul
     return LocalScheduler(workers or (1 if gpu else usable_cores()))
 
 
-def _outcomes(pool: Scheduler, runs: list[Run], say: Callable[[str], None]) -> Iterator[Outcome]:
+def _outcomes(pool: Scheduler, runs: list[Run], say: Callable[[str], None]) -> Iterator[JobOutcome]:
     """Each run's last."""
     for run in runs:
         pool.submit(run)

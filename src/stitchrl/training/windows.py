@@ -31,7 +31,7 @@ def even_weights(counted: Tensor) -> Tensor:
     return counted / process_group().mean(counted.sum(dtype=torch.float32)).clamp(min=1e-6)
 
 
-class Windows:
+class WindowSampler:
     def __init__(self, replay: Replay, length: int, discount: float = 1.0, by_life: bool = False) -> None:
         if not replay.sequential:
             raise StitchError(

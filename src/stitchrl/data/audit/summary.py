@@ -2,14 +2,18 @@
 
 import math
 from collections import defaultdict
+from typing import TYPE_CHECKING
 
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
 from stitchrl.console import PlainConsole
-from stitchrl.data.audit.audit import Audit, Spread
+from stitchrl.data.audit.spread import Spread
 from stitchrl.data.origin import count
+
+if TYPE_CHECKING:
+    from stitchrl.data.audit.audit import Audit
 
 BARS = " ▁▂▃▄▅▆▇█"
 STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
