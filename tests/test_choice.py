@@ -29,8 +29,8 @@ def choice(folder):
 
 
 def test_a_gain_is_found_published_and_explained(tmp_path, capsys):
-    data = valve_log("discrete", steps=900)
-    policy = stitchrl.train(data, steps=500, out=tmp_path)
+    data = valve_log("discrete")
+    policy = stitchrl.train(data, steps=900, out=tmp_path)
     said, record = " ".join(capsys.readouterr().err.split()), choice(tmp_path)
     assert f"Chose {record['candidate']} ({policy.origin.algo}), which is better than the logger" in said
     true = stitchrl.evaluate(tmp_path, episodes=300, quiet=True).mean_return - data.returns.mean()

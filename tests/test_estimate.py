@@ -278,13 +278,13 @@ def test_an_action_that_was_never_logged_is_unsupported():
 
 
 def test_support_counts_evidence_among_thousands_of_labels():
-    """Label 7 is taken 2.5% of the time, but 500 times. Most others are taken about four times."""
+    """Label 7 is taken 2.5% of the time, but 200 times. Most others are taken once or twice."""
     random = np.random.default_rng(0)
-    actions = np.where(np.arange(20_000) % 40, random.integers(5000, size=20_000), 7)
+    actions = np.where(np.arange(8000) % 40, random.integers(5000, size=8000), 7)
     data = one_step_log(
-        random.normal(size=(20_000, 4)),
+        random.normal(size=(8000, 4)),
         actions,
-        (actions == 7) + random.normal(0, 0.3, 20_000),
+        (actions == 7) + random.normal(0, 0.3, 8000),
         discrete=True,
     )
     often, seldom = stitchrl.estimate([always(7), always(8)], data, **TOKEN).policies

@@ -95,7 +95,7 @@ def test_one_of_several_tasks_is_judged_on_what_it_held_out(holdout, tmp_path):
     stitchrl.train(logs, "iql", steps=1, out=(run := tmp_path / "both"), holdout=holdout, quiet=True)
     asked = dict(data=logs[1], task="ValveContinuous-v0", episodes=0)
     page = " ".join(sections(stitchrl.report(run, tmp_path / "page.html", **asked, **TOKEN)).values())
-    assert ("also trained on" in page, "held-out" in page) == (not holdout, bool(holdout))
+    assert ("may have been trained on" in page, "held-out" in page) == (not holdout, bool(holdout))
 
 
 class Wage(gymnasium.Env):

@@ -51,10 +51,10 @@ class Behaviour:
         self.experience = (
             self.freedom.minimum(self.spread) * ((replay.remaining > 0) & (self.trips.row_folds >= 0)).sum()
         )
-        ends = accumulate(layout.label_sizes, initial=layout.amounts)
-        for end, count in zip(list(ends)[1:], filter(None, layout.label_counts), strict=True):
-            if count > MOST_LABELS:  # the last code is shared, and tells of no one label
-                self.experience[end - 1] = 0
+        ends = list(accumulate(layout.label_sizes, initial=layout.amounts))[1:]
+        counts = filter(None, layout.label_counts)
+        # The code that the rarest labels share tells of none of them.
+        self.shared = [end - 1 for end, count in zip(ends, counts, strict=True) if count > MOST_LABELS]
         if usable_probabilities(data):
             fitter.weights[replay.steps()] = self.balancing_weights(
                 replay.steps(), torch.tensor(data.action_probs)
@@ -99,7 +99,7 @@ class Behaviour:
         departures = actions - self.model.action_codes(self.replay.actions[rows])
         amounts = self.sizes[0]
         departures[:, amounts:].clamp_(min=0)  # only the label that is taken needs evidence
-        return (LEAST_EVIDENCE * departures.square() > self.experience).any(1)
+        return (LEAST_EVIDENCE * departures.square() > self.experience).any(1) | actions[:, self.shared].any(1)
 
     def balancing_weights(self, rows: Tensor, logged_chances: Tensor) -> Tensor:
         """Weights [N] under which the logger's choices depend on the history alone, and on no hidden cause."""
