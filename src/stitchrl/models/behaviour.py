@@ -14,7 +14,7 @@ from stitchrl.models.predictor import Classifier, Regressor
 from stitchrl.models.script import Scene
 from stitchrl.policy.history import History
 
-LEAST_EVIDENCE = 20  # steps
+LABEL_EVIDENCE, AMOUNT_EVIDENCE = 20, 5  # steps. Every step adds to an amount's, so less is needed
 MOST_TESTED, TRIMMED = 20_000, 0.005
 HEAVIEST = 20.0  # of the weights that undo a hidden cause
 
@@ -98,8 +98,9 @@ class Behaviour:
         """
         departures = actions - self.model.action_codes(self.replay.actions[rows])
         amounts = self.sizes[0]
-        departures[:, amounts:].clamp_(min=0)  # only the label that is taken needs evidence
-        return (LEAST_EVIDENCE * departures.square() > self.experience).any(1) | actions[:, self.shared].any(1)
+        needed = AMOUNT_EVIDENCE * departures.square()
+        needed[:, amounts:] = LABEL_EVIDENCE * (departures[:, amounts:] > 0)  # only the label that is taken
+        return (needed > self.experience).any(1) | actions[:, self.shared].any(1)
 
     def balancing_weights(self, rows: Tensor, logged_chances: Tensor) -> Tensor:
         """Weights [N] under which the logger's choices depend on the history alone, and on no hidden cause."""
