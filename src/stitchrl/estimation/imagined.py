@@ -180,7 +180,9 @@ class Replays:
     def _leaving(self, played: Played) -> Leaving:
         stride = min(int(played.running.sum()) // MOST_PLACED + 1, max(1, int(self.used.sum()) // 50))
         lanes = self.used.flatten().nonzero()[::stride, 0]
-        times, owners = played.running.flatten(1)[:, lanes].nonzero().T
+        # As long as the logged trips, which set the standard. A longer one has more chances to stray.
+        within = torch.arange(len(played.running))[:, None, None] < self.trips.lengths[self.lanes]
+        times, owners = (played.running & within).flatten(1)[:, lanes].nonzero().T
         states = played.states.flatten(1, 2)[times, lanes[owners]]
         return self.coverage.leaving(states, owners, len(lanes))
 

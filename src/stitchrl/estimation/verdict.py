@@ -11,11 +11,11 @@ from stitchrl.models.trips import FEWEST_TRIPS
 MOST_UNTRIED, MOST_BEYOND = 0.2, 0.6  # shares of a policy's actions, and of its imagined trips
 USUAL_GAPS = 0.02
 MODEL_ERROR = 0.1  # of a gain: the bias that all members share
-LARGEST_MISS = 0.1  # of the self-check beyond its own interval, in deviations of the logged returns
-SMALLEST_GAIN, ALONE = (
-    0.01,
-    0.05,
-)  # likewise: what is too small to matter, and what one witness alone must show
+# In deviations of the logged returns:
+LARGEST_MISS = 0.1  # of the self-check, beyond its own interval
+SMALLEST_GAIN = 0.02  # less is lost in the estimator's own error
+ALONE = 0.05  # the margin that one trusted witness needs
+UNCONFIRMED = 0.5  # the further margin that a model which fails its check needs, unless FQE is sure
 FEWEST_EFFECTIVE = 30  # episodes for the action probabilities to have a say, or steps for FQE
 
 
@@ -49,7 +49,7 @@ def judge(heard: Testimony, baseline: Baseline, unseen: bool, widening: float = 
     by_fqe &= not by_model or not fitted.low <= 0 <= fitted.high or fitted.value * imagined.value > 0
 
     gain = _with_model_error(imagined) if by_model else _by_both(imagined, fitted, baseline)
-    unlucky = _charged(gain, heard, baseline)
+    unlucky = _charged(gain, heard, baseline, by_model)
     doubt = _doubt(heard, baseline, unseen, by_model or by_fqe)
     if not doubt:
         doubt = _conflict(gain, fitted if by_fqe else None, heard)
@@ -84,10 +84,12 @@ def _with_model_error(gain: Gain) -> Gain:
 
 
 def _by_both(imagined: Gain, fitted: Gain, baseline: Baseline) -> Gain:
-    """Where the model fails its check, each witness is known to shrink gains. Both must agree on the sign."""
-    value, miss = (imagined.value + fitted.value) / 2, baseline.replayed.gain.value
-    low, high = min(imagined.low - max(miss, 0), fitted.low), max(imagined.high - min(miss, 0), fitted.high)
-    return Gain(value, -math.inf if high < 0 else low, math.inf if low > 0 else high)
+    """Where the model fails its check, it shrinks gains, and more is asked: FQE must be as sure, or the margin wide."""
+    miss, doubt = baseline.replayed.gain.value, UNCONFIRMED * baseline.spread
+    low, high = imagined.low - max(miss, 0), imagined.high - min(miss, 0)
+    low = min(low, fitted.low if fitted.value < 0 else max(fitted.low, low - doubt))
+    high = max(high, fitted.high if fitted.value > 0 else min(fitted.high, high + doubt))
+    return Gain(imagined.value, -math.inf if high < 0 else low, math.inf if low > 0 else high)
 
 
 def _beyond(heard: Testimony, baseline: Baseline) -> float:
@@ -99,13 +101,14 @@ def _gaps(heard: Testimony, baseline: Baseline) -> float:
     return max(0, heard.imagined.leaving.gaps - max(USUAL_GAPS, baseline.replayed.leaving.gaps))
 
 
-def _charged(gain: Gain, heard: Testimony, baseline: Baseline) -> Gain:
-    """A trip into a gap may lose a whole episode's return and more. One past the log's edge keeps half its gain."""
+def _charged(gain: Gain, heard: Testimony, baseline: Baseline, by_model: bool) -> Gain:
+    """A trip into a gap may lose a whole episode's return and more.
+
+    One past the log's edge keeps half its gain, unless the gain has been cut down already for the model's errors.
+    """
     stake = abs(baseline.value.value) + 4 * baseline.spread + max(gain.value, 0)
-    loss = _gaps(heard, baseline) * stake
-    return Gain(
-        gain.value - loss / 2, gain.low - loss - _beyond(heard, baseline) * abs(gain.value) / 2, gain.high
-    )
+    loss, unearned = _gaps(heard, baseline) * stake, by_model * _beyond(heard, baseline) * abs(gain.value) / 2
+    return Gain(gain.value - loss / 2, gain.low - loss - unearned, gain.high)
 
 
 def _doubt(heard: Testimony, baseline: Baseline, unseen: bool, trusted: bool) -> str | None:
@@ -170,7 +173,7 @@ def _reason(
         if by_model:
             return f"It {side} the logger clearly in imagined episodes. Fitted Q evaluation is too unsteady here."
         return (
-            f"It {side} the logger clearly by fitted Q evaluation, and in imagined episodes too. The world model fails "
+            f"It {side} the logger clearly in imagined episodes, and by fitted Q evaluation too. The world model fails "
             "its check on this log, so the size of the difference is not known."
         )
     if plain.low > margin + SMALLEST_GAIN * baseline.spread:
