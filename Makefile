@@ -1,7 +1,9 @@
 UV := $(or $(shell command -v uv),.uv/bin/uv)
 BIN := .venv/bin
+# uv installs no bytecode, and without a cache of it every process would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 # Wheels only, so that nothing is compiled. MetaDrive's progressbar has no wheel, and is plain Python.
-INSTALL := $(UV) pip install -q --python .venv --compile-bytecode --only-binary :all: --no-binary progressbar -c constraints.txt
+INSTALL := $(UV) pip install -q --python .venv --only-binary :all: --no-binary progressbar -c constraints.txt
 
 .PHONY: demo test gpu format pins
 
