@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Wheels only, so that nothing is compiled. MetaDrive's progressbar has no wheel, and is plain Python.
 INSTALL := $(UV) pip install -q --python .venv --only-binary :all: --no-binary progressbar -c constraints.txt
 
-.PHONY: demo test gpu format pins
+.PHONY: demo test test-slow gpu format pins
 
 demo: .venv/demo-ready
 	$(BIN)/stitchrl demo
@@ -15,7 +15,10 @@ test: .venv/test-ready
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/test-ready
+	$(BIN)/pytest -q -n 2 -m slow
 
 gpu: .venv/test-ready
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"

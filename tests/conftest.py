@@ -2,6 +2,33 @@ from pathlib import Path
 
 import pytest
 
+# Long runs whose code the other tests also reach. `make test` leaves them to `make test-slow`.
+SLOW = (
+    "test_variants_learn",
+    "test_the_qualities_are_in_order",
+    "test_learns_the_known_optimum[qdt-",
+    "test_learns_the_known_optimum[dt-",
+    "test_learns_the_known_optimum[edt-",
+    "test_learns_the_known_optimum[aac-mixed",
+    "test_learns_the_known_optimum[cql-",
+    "test_an_interrupted_collection_resumes_exactly[ctrl-c-medium",
+    "test_an_interrupted_collection_resumes_exactly[ctrl-c-expert",
+    "test_stitching_from_home[qdt-",
+    "test_a_run_killed_at_any_moment_ends_as_an_unbroken_one[edt-",
+    "test_the_command_prints_what_it_stores",
+    "test_two_ray_nodes_give_the_same_numbers",
+    "test_a_transformer_is_valued_as_its_simulator_scores_it[dt-",
+    "test_the_papers_twenty_games_under_one_policy",
+    "test_without_its_kl_term_aems_attention_collapses",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name.startswith(SLOW):
+            item.add_marker("slow")
+
 
 @pytest.fixture(scope="session")
 def shared():

@@ -232,7 +232,7 @@ ONE_VALVE = Valve("continuous")
         ("Nowhere-v0", "cannot make the environment 'Nowhere-v0'"),
         (valve_id("discrete"), "the environment's actions are Discrete"),
         ("Pendulum-v1", "Observations must have shape"),
-        (ONE_VALVE, "a function that makes one"),
+        (3, "a function that makes one"),
         (lambda: ONE_VALVE, "a new environment on each call"),
     ],
 )

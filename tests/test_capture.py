@@ -97,7 +97,7 @@ def assert_agree(replayed, plain):
 @pytest.mark.parametrize(
     ("algo", "kind", "settings"),
     [
-        *((algo, kind, {}) for algo, kind in METHODS),
+        *((algo, kind, {}) for algo, kind in METHODS if algo != "svg"),  # which is not replayed
         ("edt", "continuous", {"dropout": 0.1}),
         ("aem", "discrete", {"preset": "driving", "independent": True}),
         ("s4rl", "continuous", {"augmentation": "adversarial"}),

@@ -149,7 +149,7 @@ def test_the_tutorials_handover(tmp_path, monkeypatch, capsys):
     log = stitchrl.collect(
         "highway-fast-v0", quality="random", steps=80, env_settings={"vehicles_count": 4}, workers=0
     )
-    stitchrl.train(log, steps=2, out="runs/highway")
+    stitchrl.train(log, "aem", preset="driving", steps=2, out="runs/highway")
     exec(script, names := {})
     assert capsys.readouterr().out.startswith("Telemetry(") and names["agent"].uncertainty.disagreement > 1
 

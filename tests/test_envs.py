@@ -204,9 +204,10 @@ def test_mujoco_leaves_no_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["clip.gif", "clip.MP4"])
-def test_a_clip_replaces_only_a_clip_of_ours(balancer, name, tmp_path):
+def test_a_clip_replaces_only_a_clip_of_ours(balancer, name, tmp_path, monkeypatch):
     import imageio.v2 as imageio
 
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     for _ in range(2):
         stitchrl.evaluate(balancer, episodes=1, max_steps=2, video=tmp_path / name)
     imageio.mimwrite(tmp_path / name, np.zeros((2, 16, 16, 3), np.uint8))

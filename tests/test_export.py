@@ -69,7 +69,7 @@ def test_every_method_acts_the_same_from_its_file(algo, kind, tmp_path):
     policy = trained(algo, kind)
     result = stitchrl.export(policy, tmp_path / "policy.onnx")
     assert result.agreement.different == 0
-    assert algo.endswith(("dt", "svg")) or result.inputs == ("observations",)
+    assert algo.endswith(("dt", "svg")) or set(result.inputs) <= {"observations", "noise"}
     assert_plays_alike(policy, result.path, pressures)
     assert [file.name for file in tmp_path.iterdir()] == ["policy.onnx"]
 

@@ -69,7 +69,7 @@ def small(algo, **settings):
 
 def course(data, algo, **settings):
     algorithm = find(algo, "discrete")
-    return Trainer(algorithm, algorithm.resolve(None, settings, [data]), {"": data}, torch.device("cpu"))
+    return Trainer(algorithm, algorithm.resolve(None, settings, [data]), {None: data}, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("algo", ["edt", "dt", "bc", "iql", "aem"])

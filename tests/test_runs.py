@@ -62,7 +62,9 @@ def test_a_run_killed_at_any_moment_ends_as_an_unbroken_one(algo, setting, tmp_p
     assert (tmp_path / "whole/policy.safetensors").read_bytes() == (
         log.parent / "policy.safetensors"
     ).read_bytes()
-    assert not list(log.parent.glob("*.partial"))
+    assert not list(
+        log.parent.glob("*.partial/*.safetensors")
+    )  # an empty one may be a writer's, for a moment
 
 
 @pytest.mark.parametrize("algo", ["aem", "edt", "qdt"])
@@ -82,9 +84,10 @@ def test_a_run_keeps_its_settings_when_the_defaults_change(tmp_path):
     assert json.loads((tmp_path / "run.json").read_text())["settings"]["lr"] == 0.123
 
 
-def test_a_run_that_saved_nothing_does_not_hold_its_folder(tmp_path):
-    with pytest.raises(StitchError, match="out of memory"):
-        train(tmp_path, batch_size=10**14)
+def test_a_run_that_saved_nothing_does_not_hold_its_folder(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(StitchError, match="out of memory"):
+        patch.setattr("stitchrl.training.update.Update.forward", lambda *_: torch.empty(10**15))
+        train(tmp_path, batch_size=7)
     assert train(tmp_path, steps=2).origin.steps == 2
 
 

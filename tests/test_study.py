@@ -92,7 +92,9 @@ def test_its_numbers_are_those_of_train_and_evaluate(finished):
     (line,) = [
         line for line in finished.results if (line.row, line.log, line.seed) == ("DT, high", "poor", 1)
     ]
-    policy = stitchrl.train(finished.folder.parent / "poor", "dt", seed=1, quiet=True, **line.settings)
+    policy = stitchrl.train(
+        finished.folder.parent / "poor", "dt", seed=1, holdout=0, quiet=True, **line.settings
+    )
     expected = stitchrl.evaluate(policy, episodes=4, seed=1, target_return=0, quiet=True).mean_return
     assert (line.mean_return, line.score) == pytest.approx((expected, (expected + 1500) / 15), rel=1e-12)
     assert line.updates == 10 and line.train_seconds is not None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from stitchrl.console import stderr
-from stitchrl.errors import StitchError
+from stitchrl.errors import StitchError, check_at_least
 from stitchrl.estimation.candidates import Candidate
 from stitchrl.estimation.estimate import Hearing
 from stitchrl.estimation.results import Estimate
@@ -53,6 +53,7 @@ def choose_policy(
     tensorboard: bool,
     quiet: bool,
 ) -> Policy:
+    check_at_least(0, seed=request.seed)
     group = process_group()
     folder, quiet = (out, quiet) if group.leads else (None, True)
     steps = earlier["settings"]["steps"] if earlier and request.steps is None else request.steps
