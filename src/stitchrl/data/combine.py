@@ -208,8 +208,7 @@ def _join_masks(parts: Sequence[Steps], space: DiscreteActions) -> NDArray[np.bo
         return None
     row = _only_mask(parts[0])
     if row is not None and all(
-        part.task.actions == space and np.array_equal(_only_mask(part), row)  # type: ignore[arg-type]
-        for part in parts
+        part.task.actions == space and np.array_equal(_only_mask(part), row) for part in parts
     ):
         return np.broadcast_to(row, (sum(part.steps for part in parts), space.size))
     return np.concatenate([_masks(part, space) for part in parts])

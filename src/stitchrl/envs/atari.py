@@ -46,7 +46,7 @@ REFERENCE_SCORES = {
 
 _NEED_TWO_PLAYERS = ("combat", "joust", "maze_craze", "warlords")
 
-Frame = NDArray[np.uint8]
+type Frame = NDArray[np.uint8]
 
 
 class Atari(gymnasium.Env[Frame, int]):
@@ -63,7 +63,7 @@ class Atari(gymnasium.Env[Frame, int]):
             raise StitchError(f"sticky_actions must be at least 0 and below 1, not {sticky_actions!r}.")
         self.render_mode, self._rom, self._sticky = render_mode, _rom(game), float(sticky_actions)
         self.observation_space = gymnasium.spaces.Box(0, 255, FRAME, np.uint8)
-        self.action_space = gymnasium.spaces.Discrete(ACTIONS)  # type: ignore[assignment]
+        self.action_space = gymnasium.spaces.Discrete(ACTIONS)
         self._mask = action_mask(game)
         self._vector = require("ale_py.vector_env", "atari").AtariVectorEnv(
             self._rom,

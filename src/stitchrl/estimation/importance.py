@@ -9,7 +9,7 @@ from stitchrl.data.dataset import Dataset
 from stitchrl.estimation.fqe import FQE, Values
 from stitchrl.estimation.results import Gain, Importance
 
-Floats = NDArray[np.float64]
+type Floats = NDArray[np.float64]
 NEGLIGIBLE = 0.05  # steps that are discounted below this do not count towards the effective episodes
 RESAMPLES = 30
 

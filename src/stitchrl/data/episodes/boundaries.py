@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stitchrl.data.origin import Finding, count
 from stitchrl.data.readers.rows import Rows
 
-Flags = NDArray[np.bool_]
+type Flags = NDArray[np.bool_]
 
 
 @dataclass
