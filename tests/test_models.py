@@ -237,6 +237,19 @@ def test_a_gap_is_told_from_an_edge_among_noisy_columns():
     assert max(*found[1.5], found[3].gaps) <= 0.05
 
 
+def test_every_column_of_a_wide_log_has_an_edge():
+    random = np.random.default_rng(0)
+    data = stitchrl.Dataset.from_arrays(
+        observations=random.uniform(-1, 1, (2000, 40)),
+        actions=random.normal(size=(2000, 1)),
+        rewards=random.normal(size=2000),
+        terminals=np.arange(2000) % 20 == 19,
+    )
+    coverage = Coverage(replay := scaled_replay(data), Trips.of(replay, 5))
+    beyond = replay.observations[:40].clone().fill_diagonal_(2.5)  # the logged ones end at 1.75
+    assert coverage.leaving(beyond, torch.arange(40), 40).beyond == 1
+
+
 def test_an_actors_memory_is_the_models_history():
     dynamics, replay = tank_model().dynamics, tank_model().env(1).replay
     assert dynamics.layout.lags == Lags(observations=4, actions=4)

@@ -44,6 +44,7 @@ class Case(NamedTuple):
     aside: bool = False  # not looked at until the estimator's design was fixed
     critic_steps: int | None = 600  # None for its default
     model_steps: int | None = 100
+    stretch: int | None = None  # forces a verdict on a log that has too few episodes for one
 
 
 def robot(name, env):
@@ -60,7 +61,7 @@ CASES = {
     "wear": Case(lambda data: traps.Wear()),
     "hidden-cause": Case(lambda data: traps.HiddenCause(), critic_steps=2000),
     "reactor": Case(lambda data: traps.Reactor()),
-    "safety-cheetah": Case(neorl2.SafetyHalfCheetah, True),
+    "safety-cheetah": Case(neorl2.SafetyHalfCheetah, True, stretch=200),
     "sepsis": Case(Sepsis, True, 2000),
     "mountaincar": Case(lambda data: Gym("MountainCar-v0", data / "mountaincar/dqn-seed0.npz"), True, 20_000),
     "highway": Case(
@@ -81,8 +82,10 @@ def policies(data, folder, case):
         dict(clone=("bc", 2000), model=("svg", case.model_steps), critic=(critic, case.critic_steps)),
     )
     for name, (algo, steps) in recipes.items():
-        stitchrl.train(data, algo, steps=steps, out=found.setdefault(name, folder / name), quiet=True)
-    train = partial(stitchrl.train, data, steps=1200, hidden=(64, 64), quiet=True)
+        stitchrl.train(
+            data, algo, steps=steps, holdout=0.2, out=found.setdefault(name, folder / name), quiet=True
+        )
+    train = partial(stitchrl.train, data, steps=1200, holdout=0.2, hidden=(64, 64), quiet=True)
     if data.task.actions.kind != "discrete":
         train("bc", modes=1, out=found.setdefault("average", folder / "average"))
     for weight in 0.3, 3, 30:
@@ -100,7 +103,7 @@ def measure(name, public, work):
     data = task.log()
     found = policies(data, work / name, case)
     runs, start = candidates(found), time.process_time()
-    hearing = Hearing(runs, data, EstimateSettings(), 0, True)
+    hearing = Hearing(runs, data, EstimateSettings(stretch=case.stretch), 0, True)
     fitting, rows = time.process_time() - start, {}
     # A simulator with its logger plays both on the same luck. Otherwise the log's own returns stand for the logger's.
     logger = task.returns(None) if task.has_logger else data.returns
@@ -207,6 +210,7 @@ def choices(results):
             for run in ("clone", "model", "critic")
         }
         better = [run for run in said if said[run].verdict == "better"]
+        better = [] if CASES[name].stretch else better  # by default, such a log has no verdict
         chosen = max(better, key=lambda run: said[run].gain.value, default="clone")
         scores = [f"{score:.4g}" for score in [result["logger"], *(rows[run]["score"] for run in said)]]
         lines.append(

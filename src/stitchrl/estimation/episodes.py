@@ -87,7 +87,7 @@ def choose_trips(
         usable = torch.from_numpy(np.insert(steps, data.offsets[1:], False))
         lengths = runs_of(usable)[1].numpy()
         length = stretch
-        if not stretch and len(lengths) and is_record(data.terminated, data.continuing, len(lengths)):
+        if not stretch and len(lengths) and is_record(data.terminated, data.continuing, data.episodes):
             length = stretch_for(lengths)
         count = len(Trips.of(replay, members, usable, length).first)
         return Trips.of(replay, max(1, min(members, count)), usable, length), length

@@ -17,6 +17,7 @@ from stitchrl.training.replay import Replay
 USUAL = 0.95  # the share of logged trips that stay within the rest of the log, by definition
 CELLS, LEAST_CELLS = 96, 1.5  # along each side of a map, and the least distance that counts
 MOST_COLUMNS, MOST_AXES = 16, 10  # for the maps, and for the neighbours
+MOST_ALONE = 512  # further columns, which each get a map alone
 SIDE_SHARE, SIDE_STEPS = 0.1, 20  # the least of a map's line that must lie on each side of a gap
 MOST_POINTS, MOST_QUERIES = 50_000, 40_000
 
@@ -46,6 +47,7 @@ class Coverage:
         moving = (high > low).nonzero()[:, 0].tolist() or [0]
         chosen = moving[:: (len(moving) - 1) // MOST_COLUMNS + 1]
         pairs = list(combinations(chosen, 2)) or [(chosen[0], chosen[0])]
+        pairs += [(own, own) for own in moving if own not in chosen][:MOST_ALONE]  # every column has an edge
         if amounts is not None:
             count = amounts.shape[1]
             pairs = [

@@ -9,21 +9,23 @@ from stitchrl.data.combine import random_episodes, select
 from stitchrl.data.dataset import Dataset
 from stitchrl.data.pieces import pieces
 from stitchrl.errors import StitchError
-from stitchrl.models.trips import FEWEST_TRIPS, STRETCHES
+from stitchrl.models.trips import FEWEST_TRIPS, STRETCHES, is_record
 
 USUAL_SHARE, LARGEST_SHARE = 0.2, 1 / 3
-FEWEST_STEPS = 10_000  # in a few long episodes, for stretches of them to be held out
 
 
 def default_share(data: Dataset) -> float:
     """A fifth, or as much more as a verdict needs. None where there can be no verdict, so nothing is wasted."""
     if data.task.has_images or not data.sequential:
         return 0.0
-    if data.continuing:
-        return USUAL_SHARE * (USUAL_SHARE * data.steps >= (FEWEST_TRIPS + 2) * STRETCHES[-1])
-    if (share := max(USUAL_SHARE, FEWEST_TRIPS / data.episodes)) <= LARGEST_SHARE:
-        return share
-    return USUAL_SHARE * bool(data.steps >= FEWEST_STEPS and data.terminated.sum() <= 1)
+    # Stretches of ordinary episodes cannot stand for them: a policy would never play one from its start to its end.
+    long = USUAL_SHARE * data.steps >= (FEWEST_TRIPS + 2) * STRETCHES[-1] * (
+        1 if data.continuing else data.episodes
+    )
+    if is_record(data.terminated, data.continuing, data.episodes):
+        return USUAL_SHARE * long
+    share = max(USUAL_SHARE, FEWEST_TRIPS / data.episodes)
+    return share * (share <= LARGEST_SHARE)
 
 
 def hold_out(data: Dataset, share: float, by_time: bool = True) -> tuple[Dataset, NDArray[np.bool_]]:
