@@ -82,6 +82,13 @@ def test_generated_tables_match_the_committed_results():
     assert re.findall(r"generated: (\w+)", text) and tables.regenerated(text) == text
 
 
+def test_the_banks_tables_are_todays_verdicts():
+    from quality import bank
+
+    results, text = bank.read(), section("estimate.md")
+    assert bank.verdicts(results) in text and bank.choices(results) in text
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
