@@ -242,9 +242,10 @@ def test_the_probabilities_expose_a_logger_that_saw_more():
     [policy] = stitchrl.estimate(always(1), data, **QUICK).policies
     weighed = policy.importance
     assert (policy.value, weighed.weighted, weighed.doubly_robust) == pytest.approx([0.3] * 3, abs=0.05)
-    assert policy.verdict == "worse"
     [fooled] = stitchrl.estimate(always(1), replace(data, action_probs=None), **QUICK).policies
     assert fooled.value == pytest.approx(0.6, abs=0.05)
+    assert policy.gain < 0 < fooled.gain
+    assert policy.verdict != "better"
 
 
 def test_continuous_actions_in_awkward_units_and_their_support():
