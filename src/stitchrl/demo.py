@@ -23,8 +23,8 @@ from stitchrl.selection.train import train
 DAY, DAYS = 48, 250  # half hours, and the length of the log
 POWER = {"off": 0.0, "low": 1.5, "high": 3.0}
 REWARD = "-abs(inside - 21)"
-STEPS, EDT = 12_000, dict(steps=1_500, layers=2)
-ESTIMATE: dict[str, Any] = {}
+STEPS, EDT = 12_000, dict(steps=1_000, layers=2)
+ESTIMATE: dict[str, Any] = {"steps": 1000}
 _LOG = Output("the demo's log", marked(b"time,inside,outside,heater\n2026-01-01T00:00:00"))
 
 type Columns = dict[str, NDArray[Any]]
